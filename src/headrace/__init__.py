@@ -1,0 +1,1 @@
+"""A GPU compiler for unmodified Triton kernels."""
