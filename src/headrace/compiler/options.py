@@ -1,0 +1,16 @@
+"""What a user can ask of a compilation."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    """Hints, never meaning: none changes a result beyond the rounding of a sum, and what does not fit is scaled down."""
+
+    num_warps: int = 4
+    num_stages: int = 3
+    num_ctas: int = 1
+    maxnreg: int | None = None
+    enable_fp_fusion: bool = True
+    enable_reflect_ftz: bool = True  # whether libdevice flushes fp32 subnormals
+    guards: bool = True  # False for code that will be launched by someone who checks none

@@ -1,0 +1,193 @@
+"""Ops on global memory, and the others that the world outside a program can see."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from headrace.ir.core import Effect, Op, Value, op
+from headrace.ir.types import I1, I32, I64, DType, Shape, Tile, Type
+
+AtomicKind = Literal["add", "and", "or", "xor", "min", "max", "exchange", "cas"]
+Ordering = Literal["relaxed", "acquire", "release", "acq_rel"]
+Scope = Literal["cta", "gpu", "sys"]
+Eviction = Literal["first", "last"]
+
+
+@dataclass(frozen=True, slots=True)
+class Vector:
+    """What is proved of an access: along `axis`, aligned groups of `width` elements are neighbours in memory, start at
+    a multiple of their size, and share their mask. `run` is the length of the groups that are merely neighbours."""
+
+    axis: int
+    width: int
+    run: int
+
+
+class Access(Op):
+    """An op on a tile of pointers. An element whose mask is false touches no memory. Booleans are accessed as `i8`."""
+
+    pointer: Value
+    mask: Value | None
+    vector: Vector | None
+
+    def element(self, *data: Value | None) -> Tile:
+        pointee = self.pointer.dtype.pointee
+        self.require(pointee is not None and pointee is not I1, "needs pointers, and not to i1")
+        assert pointee is not None
+        tile = Tile(self.pointer.shape, pointee)
+        self.require(self.mask is None or self.mask.type == Tile(tile.shape, I1), "needs a mask of the pointers' shape")
+        self.require(all(value is None or value.type == tile for value in data), "needs values that fit the pointers")
+        return tile
+
+
+@op("load")
+class Load(Access):
+    """Masked-off elements are `other`, or zero if there is none."""
+
+    pointer: Value
+    mask: Value | None = None
+    other: Value | None = None
+    cache: Literal["ca", "cg", "cv"] | None = None
+    eviction: Eviction | None = None
+    volatile: bool = False
+    vector: Vector | None = None
+
+    @property
+    def effects(self) -> Effect:
+        return Effect.READS | Effect.ORDERS if self.volatile or self.cache == "cv" else Effect.READS
+
+    def infer(self) -> Iterable[Type]:
+        return (self.element(self.other),)
+
+
+@op("store", Effect.WRITES)
+class Store(Access):
+    pointer: Value
+    value: Value
+    mask: Value | None = None
+    cache: Literal["wb", "cg", "cs", "wt"] | None = None
+    eviction: Eviction | None = None
+    vector: Vector | None = None
+
+    def infer(self) -> Iterable[Type]:
+        self.element(self.value)
+        return ()
+
+
+@op("atomic")
+class Atomic(Access):
+    """Gives the old values, and zero where masked off. `min` and `max` follow the type, floats included.
+
+    `cas` writes `value` where the old bits are those of `expected`. An ordering covers the whole program: a release
+    publishes the earlier writes of all its threads, and all of them see what an acquire has acquired.
+    """
+
+    kind: AtomicKind
+    pointer: Value
+    value: Value
+    mask: Value | None = None
+    expected: Value | None = None
+    ordering: Ordering = "acq_rel"
+    scope: Scope = "gpu"
+    vector: Vector | None = None
+
+    @property
+    def effects(self) -> Effect:
+        return Effect.READS | Effect.WRITES | (Effect.NONE if self.ordering == "relaxed" else Effect.ORDERS)
+
+    def infer(self) -> Iterable[Type]:
+        self.require((self.kind == "cas") == (self.expected is not None), "needs `expected` for cas, and only then")
+        return (self.element(self.value, self.expected),)
+
+
+class BoxAccess(Op):
+    """An op on a box of a strided tensor, which is what a tensor descriptor's methods become.
+
+    A descriptor is not a value: each access names the tensor's `base`, `extents` (i32) and `strides` (i64, in elements)
+    itself. The last stride is one; the base and the other strides are multiples of 16 bytes. `origin` (i32) may lie
+    outside the tensor. With `rows`, a vector, the tensor is a matrix and row `i` of the box is row
+    `origin[0] + rows[i]`: a gather or a scatter.
+    """
+
+    base: Value
+    extents: tuple[Value, ...]
+    strides: tuple[Value, ...]
+    origin: tuple[Value, ...]
+    rows: Value | None
+
+    def box(self, shape: Shape) -> Tile:
+        pointee = self.base.dtype.pointee
+        self.require(pointee is not None and not self.base.shape, "needs one pointer")
+        assert pointee is not None
+        self.require(len(shape) == len(self.extents) == len(self.strides) == len(self.origin), "needs one rank")
+        self.require(all(value.type == Tile((), I32) for value in self.extents + self.origin), "needs i32 positions")
+        self.require(all(value.type == Tile((), I64) for value in self.strides), "needs i64 strides")
+        self.require(self.rows is None or self.rows.type == Tile(shape[:-1], I32), "needs an i32 for each row")
+        return Tile(shape, pointee)
+
+
+@op("load_box", Effect.READS)
+class LoadBox(BoxAccess):
+    """Elements outside the tensor are zero, or NaN if `pad_nan`."""
+
+    base: Value
+    extents: tuple[Value, ...]
+    strides: tuple[Value, ...]
+    origin: tuple[Value, ...]
+    shape: Shape
+    pad_nan: bool = False
+    rows: Value | None = None
+
+    def infer(self) -> Iterable[Type]:
+        return (self.box(self.shape),)
+
+
+@op("store_box", Effect.WRITES)
+class StoreBox(BoxAccess):
+    """Elements outside the tensor are dropped. With `reduce`, each is a relaxed atomic."""
+
+    base: Value
+    extents: tuple[Value, ...]
+    strides: tuple[Value, ...]
+    origin: tuple[Value, ...]
+    value: Value
+    reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None
+    rows: Value | None = None
+
+    def infer(self) -> Iterable[Type]:
+        self.require(self.box(self.value.shape) == self.value.type, "needs values of the tensor's type")
+        return ()
+
+
+@op("barrier", Effect.ORDERS)
+class Barrier(Op):
+    """All threads of the program meet, and each then sees what the others did to memory."""
+
+
+@op("print", Effect.VISIBLE)
+class Print(Op):
+    """Print a line for each element of each argument, or one line if there are none. `prefix` is plain text."""
+
+    prefix: str
+    args: tuple[Value, ...] = ()
+    hexadecimal: bool = False
+
+
+@op("assert", Effect.VISIBLE)
+class Assert(Op):
+    """Stop the launch with `message` if any element of `condition` is false."""
+
+    condition: Value
+    message: str
+
+    def infer(self) -> Iterable[Type]:
+        self.require(self.condition.dtype is I1, "needs booleans")
+        return ()
+
+
+def pointee_of(pointer: Value) -> DType:
+    pointee = pointer.dtype.pointee
+    assert pointee is not None
+    return pointee

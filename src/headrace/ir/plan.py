@@ -1,0 +1,65 @@
+"""The launch plan: all that a launcher must check, build and pass for one compiled kernel. It is plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+Expression = tuple[Any, ...]
+"""An integer that follows from a launch, as one of
+
+    ("param", index)                      a parameter's value; for a pointer, its address
+    ("grid", axis)                        the number of programs along an axis
+    ("constant", value)
+    ("cast", dtype name, operand)         wrapped to that type
+    (kind, dtype name, left, right)       add, sub, mul, div, rem, min or max, as in tile IR
+"""
+
+
+@dataclass(frozen=True, order=True)
+class Disjoint:
+    """A guard: the memory of these two pointer parameters does not overlap."""
+
+    first: int
+    second: int
+
+
+@dataclass(frozen=True, order=True)
+class Addressable:
+    """A guard: every extent and stride of the launcher's tensor maps is positive, and small enough to encode."""
+
+
+Guard = Disjoint | Addressable
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A descriptor for the bulk copy engine that the launcher builds. Axes go outermost first, as in the source."""
+
+    name: str  # for errors: the parameter that the base comes from
+    dtype: str
+    base: Expression
+    extents: tuple[Expression, ...]
+    strides: tuple[Expression, ...]  # in elements; the last is one
+    box: tuple[int, ...]
+    swizzle: int  # bytes: 32, 64, 128, or 0 for none
+    pad_nan: bool = False
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    """The entry point takes the kernel's parameters, then each tensor map by value (128 bytes, aligned to 64), then, if
+    `scratch_bytes` is not zero, a pointer to that much global memory for each block of the grid, aligned to 128.
+
+    A boolean parameter is one byte. The code is right only while every guard holds: when some fail, compile the kernel
+    again with those refused. A program is `cluster` blocks, so the grid's first axis is multiplied by that.
+    """
+
+    entry: str
+    params: tuple[str, ...]  # the name of each parameter's dtype
+    threads: int
+    shared_bytes: int
+    guards: tuple[Guard, ...] = ()
+    tensor_maps: tuple[TensorMap, ...] = ()
+    scratch_bytes: int = 0
+    cluster: int = 1

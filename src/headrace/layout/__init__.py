@@ -1,0 +1,11 @@
+"""Where a tile's elements live: in which thread's registers, or at which byte of shared memory.
+
+Every side of a tile is a power of two, so an element's row-major index is a string of bits, and every
+placement that the hardware uses is a linear map over GF(2) between such strings.
+"""
+
+from headrace.layout.bits import axis_bits, bits_of, combine, log2, span
+from headrace.layout.distributed import Layout, blocked
+from headrace.layout.shared import Swizzle
+
+__all__ = ["Layout", "Swizzle", "axis_bits", "bits_of", "blocked", "combine", "log2", "span"]
