@@ -1,0 +1,1 @@
+"""From tile ops to thread ops."""

@@ -1,0 +1,150 @@
+"""The state of lowering one kernel, and the table of rules that it follows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
+
+from headrace.ir import U32, Block, Buffer, Kernel, Op, Remarks, Value
+from headrace.layout import Layout, blocked, log2
+from headrace.targets import Target
+from headrace.thread import Operand, Region, ThreadBuilder
+
+Rule = Callable[["Lowering", Any], None]
+RuleT = TypeVar("RuleT", bound=Rule)
+
+
+class Rules(dict[type[Op], Rule]):
+    """How each kind of op is lowered. A rule reads its operands from the `Lowering`, and binds its results there."""
+
+    def rule(self, *kinds: type[Op]) -> Callable[[RuleT], RuleT]:
+        def register(function: RuleT) -> RuleT:
+            self.update(dict.fromkeys(kinds, function))
+            return function
+
+        return register
+
+
+@dataclass(frozen=True)
+class View:
+    """What a value of `Buffer` type lowers to."""
+
+    region: Region
+    address: Operand
+    type: Buffer
+
+
+class Machine(Protocol):
+    """What lowering needs from a back end."""
+
+    rules: Rules
+
+    def move_matrices(
+        self,
+        cx: Lowering,
+        address: Operand,
+        offsets: Mapping[int, int],
+        layout: Layout,
+        bits: int,
+        values: Sequence[Operand] | None,
+    ) -> list[Operand] | None:
+        """Store `values`, or else load, with instructions that a whole warp runs together. None if none fits."""
+
+    def matrix_rows(self, layout: Layout, bits: int, storing: bool) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """For each such instruction, the index bits that must be contiguous, and those that differ between rows."""
+
+
+class Lowering:
+    """A tile is a list of operands, one for each of its layout's `elements`. A scalar is a list of one."""
+
+    def __init__(self, kernel: Kernel, machine: Machine, target: Target, warps: int, remarks: Remarks) -> None:
+        self.kernel, self.machine, self.target, self.warps, self.remarks = kernel, machine, target, warps, remarks
+        self.b = ThreadBuilder()
+        self.tiles: dict[Value, Sequence[Operand]] = {}
+        self.views: dict[Value, View] = {}
+        self.divergent = False  # whether the scalar code being lowered differs from thread to thread
+        self.thread: Operand = self.b.special("thread_id", None, 32, warps * target.lanes - 1)
+
+    def __getitem__(self, value: Value) -> Sequence[Operand]:
+        return self.tiles[value]
+
+    def __setitem__(self, value: Value, operands: Sequence[Operand]) -> None:
+        self.tiles[value] = operands
+
+    def scalar(self, value: Value) -> Operand:
+        return self.tiles[value][0]
+
+    def layout(self, value: Value) -> Layout:
+        """The layout of `value`. Every thread holds a copy of a scalar."""
+        return value.layout or blocked((), self.target.lanes, self.warps)
+
+    def is_used(self, value: Value) -> bool:
+        return value in self._used
+
+    @cached_property
+    def _used(self) -> set[Value]:
+        blocks = list(self.kernel.body.blocks())
+        yielded = {value for block in blocks for value in block.yields}
+        return yielded.union(value for block in blocks for op in block.ops for value in op.operands)
+
+    def run(self, block: Block) -> None:
+        """Lower the ops of a block whose arguments are bound."""
+        outer = self.b.location
+        for op in block.ops:
+            self.b.location = op.location or outer
+            self.machine.rules[type(op)](self, op)
+        self.b.location = outer
+
+    def call(self, block: Block, args: Sequence[Operand]) -> list[Operand]:
+        """Lower a block of scalar code, such as a reduction's, on this thread's own values."""
+        self.tiles.update((arg, [operand]) for arg, operand in zip(block.args, args, strict=True))
+        outer, self.divergent = self.divergent, True
+        self.run(block)
+        self.divergent = outer
+        return [self.scalar(value) for value in block.yields]
+
+    def scratch(self, size: int, purpose: str, alignment: int = 16) -> Region:
+        """Shared memory for the op being lowered."""
+        return Region(size, alignment, purpose, self.b.location)
+
+    @property
+    def lane(self) -> Operand:
+        return self.b.and_(self.thread, self.target.lanes - 1)
+
+    @property
+    def warp(self) -> Operand:
+        """The warp's number, in a form that the assembler can tell is the same for all its lanes."""
+        if self.warps == 1:
+            return 0
+        number = self.b.shr(self.thread, log2(self.target.lanes))
+        (uniform,) = self.b.pure("shuffle", U32, (number, 0), (32,))
+        uniform.ones &= self.warps - 1
+        return uniform
+
+    def linear(self, bases: Sequence[int], number: Operand | None = None) -> Operand:
+        """The XOR of the `bases` that the bits of `number`, by default the thread's, pick."""
+        b, number = self.b, self.thread if number is None else number
+        moves: dict[int, int] = {}  # the bits of the number that move by each distance
+        for i, basis in enumerate(bases):
+            for j in range(basis.bit_length()):
+                if basis >> j & 1:
+                    moves[j - i] = moves.get(j - i, 0) | 1 << i
+        total: Operand = 0
+        for distance, mask in moves.items():
+            picked = b.and_(number, mask)
+            total = b.xor(total, b.shl(picked, distance) if distance >= 0 else b.shr(picked, -distance))
+        return total
+
+    def mapped(self, layout: Layout, image: Mapping[int, int]) -> list[Operand]:
+        """A linear function of the index of each element that this thread holds; `image` gives it on each index bit."""
+        own = self.linear([image.get(bit, 0) for bit in layout.threads])
+        constants = [0]
+        for bit in layout.registers:
+            constants += [constant ^ image.get(bit, 0) for constant in constants]
+        return [self.b.xor(own, constant) for constant in constants]
+
+    def is_writer(self, layout: Layout) -> Operand:
+        """True in exactly one of the threads that hold any given element."""
+        return self.b.compare("eq", U32, self.b.and_(self.thread, layout.copies), 0)

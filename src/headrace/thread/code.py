@@ -1,0 +1,157 @@
+"""The nodes of thread IR. It is SSA with structured control flow, like tile IR, but its values are registers.
+
+A register has a width and no type: the instruction says how its bits are read. These are the instructions that every
+back end prints; `dtype` is that of the operands.
+
+    the kinds of Binary, Unary and Compare, "fma"   as in tile IR
+    "move"          an immediate into a register
+    "select"        condition, if true, if false
+    "cast"          to `dtype`; `detail` is (the source's dtype, toward_zero)
+    "mul_wide"      two 32-bit integers to their 64-bit product
+    "pair"          low, high: two registers as one of twice the width; `dtype` is the unsigned type of a half
+    "halves"        the reverse, with two results
+    "thread_id"; "program_id", "num_programs", "param" with the axis or index in `detail`
+    "region"        the 32-bit address of the region of shared memory in `detail`
+    "load_shared"   address; results of `dtype` from consecutive places, `detail` bytes further on
+    "store_shared"  address, then the values, likewise
+    "shuffle"       a 32-bit value, the lane to read it from
+    "shuffle_xor"   a 32-bit value, what to XOR this lane's number with
+    "barrier"       of all the threads that run this code
+    "engine_fence"  makes this thread's writes to shared memory visible to the asynchronous engines
+    "asm"           the vendor's own text in `detail`, where $0, $1, ... are the results and then the arguments
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.ir import DType, Location
+
+
+class Reg:
+    """A register, written once. It is `base + offset`, and bits outside `ones` are known to be zero."""
+
+    __slots__ = ("base", "bits", "code", "offset", "ones", "source")
+
+    def __init__(self, bits: int, code: Code, source: Instr | None = None) -> None:
+        self.bits, self.code, self.source = bits, code, source
+        self.ones = (1 << bits) - 1
+        self.base, self.offset = self, 0
+
+
+Operand = Reg | int
+"""An int is an immediate: the bits of a value, as an unsigned number. A predicate's is 0 or 1."""
+
+
+class Kind(enum.Enum):
+    PURE = enum.auto()  # may be merged with its equal, hoisted, and removed if unused
+    READ = enum.auto()  # stays where it is, but is removed if unused
+    EFFECT = enum.auto()  # stays
+
+
+@dataclass(eq=False, slots=True)
+class Instr:
+    """With `when`, nothing happens unless that predicate holds. The first `tied` results are updated in place: they
+    start as the first `tied` arguments. In the text of an "asm" those arguments have no number of their own."""
+
+    op: str
+    dtype: DType | None
+    args: Sequence[Operand]
+    detail: Any = None
+    kind: Kind = Kind.PURE
+    when: Reg | None = None
+    tied: int = 0
+    location: Location | None = None
+    results: Sequence[Reg] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Code:
+    """A run of nodes. `parent` is the code around it; a loop's body lets invariants out to there."""
+
+    parent: Code | None = None
+    is_loop: bool = False
+    depth: int = 0
+    nodes: list[Node] = field(default_factory=list)
+    yields: Sequence[Operand] = ()
+    known: dict[Hashable, Sequence[Reg]] = field(default_factory=dict)  # its pure instructions, by what they compute
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            if isinstance(node, Loop | Branch):
+                for code in node.codes:
+                    yield from code.walk()
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    """Runs `body` at least once, and repeats it while `again`. Its `results` are what the body yielded last."""
+
+    inits: Sequence[Operand]
+    carried: Sequence[Reg]
+    body: Code
+    again: Operand = 0
+    results: Sequence[Reg] = ()
+
+    @property
+    def codes(self) -> tuple[Code, ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False, slots=True)
+class Branch:
+    """`uniform` promises that all the threads of a warp take the same arm."""
+
+    condition: Reg
+    then: Code
+    otherwise: Code
+    results: Sequence[Reg] = ()
+    uniform: bool = True
+
+    @property
+    def codes(self) -> tuple[Code, ...]:
+        return self.then, self.otherwise
+
+
+@dataclass(eq=False, slots=True)
+class Region:
+    """Memory that threads share. One in shared memory gets its `start` when memory is allocated, and is live from its
+    first touch to its last. One in global memory stands for all that is reached through the parameters `roots`."""
+
+    size: int
+    alignment: int
+    purpose: str
+    location: Location | None = None
+    start: int = 0
+    roots: frozenset[int] | None = None
+
+
+class Use(enum.Enum):
+    RESERVE = enum.auto()  # no access: only keeps the region live here
+    READ = enum.auto()
+    WRITE = enum.auto()
+    COPY_IN = enum.auto()  # threads start an asynchronous copy into it
+    ENGINE_READ = enum.auto()  # a tensor core or the bulk copy engine starts to read it
+    ENGINE_WRITE = enum.auto()  # the bulk copy engine starts to write it
+    READ_DONE = enum.auto()  # this thread has waited for an asynchronous read
+    WRITE_DONE = enum.auto()  # this thread has waited for its asynchronous copies
+
+
+@dataclass(eq=False, slots=True)
+class Touch:
+    """Announces the accesses that follow it. Barriers and fences are placed, and memory allocated, from these alone.
+
+    Two touches with an equal `owner` need no barrier between them: in both, each byte belongs to the same one thread.
+    """
+
+    region: Region
+    use: Use
+    owner: Hashable = None
+    location: Location | None = None
+
+
+Node = Instr | Loop | Branch | Touch

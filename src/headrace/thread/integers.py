@@ -1,0 +1,208 @@
+"""Integer and predicate algebra, done as instructions are built.
+
+Constants are pulled to the outside of every sum, and each register knows which of its bits may be set. So the
+addresses of a thread's elements come out as one register and a constant each, exactly, with no guess about overflow.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+from headrace.ir import I1, U32, DType, integer
+from headrace.thread.code import Operand, Reg
+from headrace.thread.numbering import Emitter
+
+_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
+    name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
+}
+
+
+def ones(value: Operand) -> int:
+    """The bits of `value` that may be set."""
+    return value if isinstance(value, int) else value.ones
+
+
+def split(value: Operand) -> tuple[Operand, int]:
+    """`value` as something plus a constant."""
+    return (0, value) if isinstance(value, int) else (value.base, value.offset)
+
+
+def _below(bound: int) -> int:
+    """Every bit that a number up to `bound` may have."""
+    return (1 << bound.bit_length()) - 1
+
+
+def _lowest(mask: int) -> int:
+    return mask & -mask
+
+
+def _ones_of_sum(left: int, right: int) -> int:
+    carries = (left + right) ^ left ^ right  # the largest operands make every carry that any can
+    return left | right | carries
+
+
+class IntegerAlgebra(Emitter):
+    """Each method takes the width of its operands where their sign makes no difference, and their type where it does."""
+
+    def _integer(self, op: str, dtype: DType, left: Operand, right: Operand, may: int) -> Reg:
+        (result,) = self.pure(op, dtype, (left, right), (dtype.bits,))
+        result.ones &= may
+        return result
+
+    def add(self, left: Operand, right: Operand, bits: int = 32) -> Operand:
+        (a, x), (b, y) = split(left), split(right)
+        dtype, constant = integer(bits, False), (x + y) & ((1 << bits) - 1)
+        if isinstance(a, Reg) and isinstance(b, Reg):
+            a = self._integer("add", dtype, a, b, _ones_of_sum(a.ones, b.ones))
+        elif not isinstance(a, Reg):
+            a = b
+        if not isinstance(a, Reg) or not constant:
+            return a if isinstance(a, Reg) else constant
+        result = self._integer("add", dtype, a, constant, _ones_of_sum(a.ones, constant))
+        result.base, result.offset = a, constant
+        return result
+
+    def sub(self, left: Operand, right: Operand, bits: int = 32) -> Operand:
+        (a, x), (b, y) = split(left), split(right)
+        if a is b:
+            a = 0
+        elif isinstance(b, Reg):
+            a = self._integer("sub", integer(bits, False), a, b, -_lowest(ones(a) | b.ones))
+        return self.add(a, x - y, bits)
+
+    def mul(self, left: Operand, right: Operand, bits: int = 32) -> Operand:
+        if not isinstance(left, Reg):
+            left, right = right, left
+        dtype = integer(bits, False)
+        if isinstance(right, Reg):
+            may = _below(ones(left) * right.ones) & -(_lowest(ones(left)) * _lowest(right.ones))
+            return self._integer("mul", dtype, left, right, may)
+        (base, offset), factor = split(left), right & ((1 << bits) - 1)
+        if not isinstance(base, Reg) or factor <= 1:
+            return self.add(base if factor else 0, offset * factor, bits)
+        exact = factor == _lowest(factor)
+        may = base.ones * factor if exact else _below(base.ones * factor) & -(_lowest(base.ones) * _lowest(factor))
+        widened = base.source
+        if bits == 64 and factor < 1 << 31 and widened and widened.op == "cast" and _is_word(widened.detail[0]):
+            (product,) = self.pure("mul_wide", widened.detail[0], (widened.args[0], factor), (64,))
+            product.ones &= may
+        elif exact:
+            product = self._integer("shl", dtype, base, factor.bit_length() - 1, may)
+        else:
+            product = self._integer("mul", dtype, base, factor, may)
+        return self.add(product, offset * factor, bits)
+
+    def and_(self, left: Operand, right: Operand, bits: int = 32) -> Operand:
+        if not isinstance(left, Reg):
+            left, right = right, left
+        may = ones(left) & ones(right)
+        if not isinstance(left, Reg) or not may:
+            return may
+        if left is right or (isinstance(right, int) and may == left.ones):
+            return left
+        return self._integer("and", integer(bits, False), left, right, may)
+
+    def or_(self, left: Operand, right: Operand, bits: int = 32) -> Operand:
+        if not isinstance(left, Reg):
+            left, right = right, left
+        may = ones(left) | ones(right)
+        if not isinstance(left, Reg) or may == right:
+            return may
+        if left is right or right == 0:
+            return left
+        return self._integer("or", integer(bits, False), left, right, may)
+
+    def xor(self, left: Operand, right: Operand, bits: int = 32) -> Operand:
+        if not isinstance(left, Reg):
+            left, right = right, left
+        dtype = integer(bits, False)
+        if not isinstance(left, Reg):
+            return left ^ ones(right)
+        if isinstance(right, Reg):
+            return self._integer("xor", dtype, left, right, left.ones | right.ones)
+        flipped = right & left.ones  # the other bits are zero in `left`, so adding sets them
+        if flipped:
+            left = self._integer("xor", dtype, left, flipped, left.ones)
+        return self.add(left, right - flipped, bits) if right != flipped else left
+
+    def shl(self, value: Operand, count: Operand, bits: int = 32) -> Operand:
+        if isinstance(count, int):
+            return self.mul(value, 1 << min(count, bits), bits)
+        return self._integer("shl", integer(bits, False), value, count, -1)
+
+    def shr(self, value: Operand, count: Operand, dtype: DType = U32) -> Operand:
+        may = -1 if self._may_be_negative(value, dtype) else _below(ones(value))
+        if isinstance(count, int):
+            if isinstance(value, int):
+                return (dtype.wrap(value) >> min(count, dtype.bits)) & ((1 << dtype.bits) - 1)
+            may = may if may < 0 else value.ones >> min(count, dtype.bits)
+            if not count or not may:
+                return value if may else 0
+        return self._integer("shr", dtype, value, count, may)
+
+    def divide(self, kind: str, left: Operand, right: Operand, dtype: DType) -> Operand:
+        """The quotient ("div") or the remainder ("rem"), truncated."""
+        natural = not self._may_be_negative(left, dtype) and not self._may_be_negative(right, dtype)
+        if natural and isinstance(right, int) and right and right == _lowest(right):
+            if kind == "div":
+                return self.shr(left, right.bit_length() - 1, dtype)
+            return self.and_(left, right - 1, dtype.bits)
+        unsigned = integer(dtype.bits, False)  # which divides in fewer instructions
+        return self._integer(kind, unsigned if natural else dtype, left, right, _below(ones(left)) if natural else -1)
+
+    def compare(self, predicate: str, dtype: DType, left: Operand, right: Operand) -> Operand:
+        if dtype.pointee:
+            dtype = integer(64, False)
+        if dtype.is_integer and isinstance(left, int) and isinstance(right, int):
+            return int(_COMPARISONS[predicate](dtype.wrap(left), dtype.wrap(right)))
+        if dtype is I1:
+            return self.compare(predicate, U32, self.select(left, 1, 0), self.select(right, 1, 0))
+        if dtype.is_integer and predicate in ("lt", "ge") and isinstance(right, int):
+            if ones(left) < dtype.wrap(right):
+                return int(predicate == "lt")
+        return self.pure(predicate, dtype, (left, right), (1,))[0]
+
+    def select(self, condition: Operand, if_true: Operand, if_false: Operand, bits: int = 32) -> Operand:
+        if isinstance(condition, int) or if_true == if_false:
+            return if_false if condition == 0 else if_true
+        if bits == 1:
+            return self.or_(self.and_(condition, if_true, 1), self.and_(self.not_(condition), if_false, 1), 1)
+        (result,) = self.pure("select", integer(bits, False), (condition, if_true, if_false), (bits,))
+        result.ones &= ones(if_true) | ones(if_false)
+        return result
+
+    def not_(self, predicate: Operand) -> Operand:
+        return self.xor(predicate, 1, 1)
+
+    def all_of(self, *predicates: Operand) -> Operand:
+        result: Operand = 1
+        for predicate in predicates:
+            result = self.and_(result, predicate, 1)
+        return result
+
+    def resize(self, value: Operand, source: DType, bits: int) -> Operand:
+        """An integer extended by the sign of `source`, or cut, to `bits` (more than one)."""
+        full = (1 << bits) - 1
+        if isinstance(value, int):
+            return source.wrap(value) & full
+        if source.bits == bits:
+            return value
+        if source is I1:
+            return self.select(value, 1, 0, bits)
+        # The part of a constant that lies below the first bit it shares with the base, and the sign, makes no carry.
+        clash = (value.offset & value.base.ones) | 1 << (source.bits - 1)
+        outside = value.offset & (_lowest(clash) - 1)
+        inside = self.add(value.base, value.offset - outside, source.bits)
+        (result,) = self.pure("cast", integer(bits, source.is_signed), (inside,), (bits,), (source, False))
+        sign = full >> source.bits << source.bits if self._may_be_negative(inside, source) else 0
+        result.ones &= ones(inside) | sign
+        return self.add(result, outside, bits)
+
+    @staticmethod
+    def _may_be_negative(value: Operand, dtype: DType) -> bool:
+        return dtype.is_signed and bool(ones(value) >> (dtype.bits - 1))
+
+
+def _is_word(dtype: DType) -> bool:
+    return dtype.is_integer and dtype.bits == 32
