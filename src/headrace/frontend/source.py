@@ -1,0 +1,220 @@
+"""Python functions as source: their text, their syntax tree, and what they depend on."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import hashlib
+import inspect
+import linecache
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from headrace.frontend.parameters import KernelParam
+from headrace.ir import CompileError, Location
+from headrace.language._constants import _unwrap_if_constexpr, constexpr
+
+_DEF = re.compile(r"^[ \t\f]*def\s", re.MULTILINE)
+_UNBOUND = object()
+
+
+class Source:
+    """A function whose text is part of every kernel that uses it."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        if not isinstance(fn, FunctionType) or fn.__name__ == "<lambda>":
+            raise TypeError(f"only a function made by `def` can be compiled, not {fn!r}")
+        self.fn: Any = fn
+        self.signature = inspect.signature(fn)
+        self.__name__, self.__qualname__, self.__module__ = fn.__name__, fn.__qualname__, fn.__module__
+        self.__doc__, self.__globals__ = fn.__doc__, fn.__globals__
+        self.file = fn.__code__.co_filename
+        self.raw_src, self.starting_line_number = _source_lines(fn)
+        self.hash: str | None = None
+        self.used_global_vals: dict[tuple[str, int], tuple[Any, Mapping[str, Any]]] = {}
+        self._hash_lock = threading.RLock()
+        self._tree: ast.FunctionDef | None = None
+
+        # Decorators are left out, but the indentation stays, so that columns are those of the file.
+        text = "".join(self.raw_src)
+        found = _DEF.search(text)
+        self._text = text[found.start() :] if found else ""
+        self.line = self.starting_line_number + text.count("\n", 0, found.start() if found else 0)
+
+    @property
+    def src(self) -> str:
+        """The text from `def` on, without its indentation."""
+        margin = self._text[: len(self._text) - len(self._text.lstrip())]
+        return "".join(line.removeprefix(margin) for line in self._text.splitlines(keepends=True))
+
+    @src.setter
+    def src(self, text: str) -> None:
+        self._unsafe_update_src(text)
+
+    def _unsafe_update_src(self, new_src: str) -> None:
+        """Compile other text from now on. Callers that were already hashed do not notice."""
+        self._text, self._tree, self.hash = new_src, None, None
+        self.file, self.line = f"<{self.__name__} {hashlib.sha256(new_src.encode()).hexdigest()[:8]}>", 1
+        linecache.cache[self.file] = len(new_src), None, new_src.splitlines(keepends=True), self.file
+
+    def parse(self) -> ast.Module:
+        return ast.parse(self.src)
+
+    @property
+    def tree(self) -> ast.FunctionDef:
+        """The definition, with the file's line numbers and with columns that count characters."""
+        if self._tree is None:
+            self._tree = self._parse_in_place()
+        return self._tree
+
+    def _parse_in_place(self) -> ast.FunctionDef:
+        start = Location(self.file, self.line, function=self.__name__)
+        if not self._text:
+            hint = "define it in a file or a notebook; text given to exec must also be entered in linecache.cache"
+            raise CompileError(f"the source of {self.__name__} cannot be found", start, hint)
+        text = ("if 1:\n" if self._text[0] in " \t" else "\n") + self._text
+        try:
+            nodes = list(ast.walk(ast.parse(text)))
+        except SyntaxError as error:
+            at = Location(self.file, self.line + (error.lineno or 2) - 2, function=self.__name__)
+            raise CompileError(f"the source of {self.__name__} is not Python: {error.msg}", at) from None
+        lines = None if text.isascii() else text.encode().splitlines()
+        for node in nodes:
+            if isinstance(node, (ast.stmt, ast.expr)) and node.end_lineno is not None:
+                if lines:
+                    node.col_offset = len(lines[node.lineno - 1][: node.col_offset].decode(errors="ignore"))
+                    node.end_col_offset = len(lines[node.end_lineno - 1][: node.end_col_offset].decode(errors="ignore"))
+                node.lineno += self.line - 2
+                node.end_lineno += self.line - 2
+        for node in nodes:
+            if isinstance(node, ast.FunctionDef):
+                return node
+        raise CompileError(f"the source of {self.__name__} defines no function", start)
+
+    def get_capture_scope(self) -> dict[str, Any]:
+        return self.__globals__ | self.nonlocals()
+
+    def nonlocals(self) -> dict[str, Any]:
+        """The variables of enclosing functions that this one uses."""
+        found = {}
+        for name, cell in zip(self.fn.__code__.co_freevars, self.fn.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # not assigned yet
+                found[name] = cell.cell_contents
+        return found
+
+    @property
+    def cache_key(self) -> str:
+        """A hash of the text of this function and of all that it can call, and of the constants that they use."""
+        with self._hash_lock:
+            if self.hash is None:
+                reach = _Reach()
+                reach.add(self)
+                self.used_global_vals = reach.constants
+                self.hash = hashlib.sha256("\0".join(reach.facts).encode()).hexdigest()
+            return self.hash
+
+    def globals_changed(self) -> list[str]:
+        """The global constants that no longer have the values that went into `cache_key`."""
+        return [
+            name
+            for (name, _), (old, scope) in self.used_global_vals.items()
+            if (new := scope.get(name, _UNBOUND)) is not old and repr(new) != repr(old)
+        ]
+
+    def _outer_values(self) -> Iterator[tuple[str, Mapping[str, Any] | None, Any]]:
+        """Each name that may be read from outside the function, the module scope that has it, and its value."""
+        nonlocals = self.nonlocals()
+
+        def resolve(node: ast.AST) -> tuple[str, Mapping[str, Any] | None, Any]:
+            if isinstance(node, ast.Name) and node.id not in self.signature.parameters:
+                if node.id in nonlocals:
+                    return node.id, None, nonlocals[node.id]
+                if isinstance(node.ctx, ast.Load):
+                    scope = None if node.id in self.fn.__code__.co_varnames else self.__globals__
+                    return node.id, scope, self.__globals__.get(node.id, _UNBOUND)
+            if isinstance(node, ast.Attribute) and (owner := resolve(node.value)[2]) is not _UNBOUND:
+                return node.attr, None, getattr(owner, node.attr, _UNBOUND)
+            return "", None, _UNBOUND
+
+        for statement in self.tree.body:
+            yield from (found for node in ast.walk(statement) if (found := resolve(node))[2] is not _UNBOUND)
+        for name, parameter in self.signature.parameters.items():
+            yield name, None, parameter.default
+
+
+class _Reach:
+    """Collects everything outside its arguments on which a function's meaning depends."""
+
+    def __init__(self) -> None:
+        self.facts: list[str] = []
+        self.constants: dict[tuple[str, int], tuple[Any, Mapping[str, Any]]] = {}
+        self._seen: set[int] = set()
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, constexpr):
+            self.facts.append("constexpr")
+            value = value.value
+        if isinstance(value, (tuple, list)):
+            self.facts.append(f"{len(value)} items {getattr(value, '_fields', '')}")
+            for item in value:
+                self.add(item)
+        elif isinstance(value, Source) or hasattr(value, "hash_attrs"):
+            self.facts.append(value.__qualname__)
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._add_function(value) if isinstance(value, Source) else self.add(value.hash_attrs)
+        elif isinstance(value, FunctionType) and not (value.__module__ or "").startswith("headrace."):
+            self.facts += _source_lines(inspect.unwrap(value))[0] or [value.__code__.co_code.hex()]
+        elif isinstance(value, (ModuleType, type)) or callable(value):
+            self.facts.append(f"{getattr(value, '__name__', type(value))} {getattr(value, '_fields', '')}")
+        elif type(value).__module__.partition(".")[0] not in ("torch", "numpy") or not getattr(value, "shape", ()):
+            self.facts.append(repr(value))
+
+    def _add_function(self, source: Source) -> None:
+        self.facts += source._text, f"{source.file}:{source.line} {getattr(source, 'debug', None)}"
+        for name, scope, value in source._outer_values():
+            self.facts.append(name)
+            self.add(value)
+            if scope is not None and isinstance(value, (constexpr, int, float, str, tuple)):
+                self.constants[name, id(scope)] = value, scope
+
+
+def _source_lines(fn: FunctionType) -> tuple[list[str], int]:
+    """The lines that define `fn`, or none if they are lost, and the number of the first."""
+    code = fn.__code__
+    linecache.checkcache(code.co_filename)
+    lines = linecache.getlines(code.co_filename, fn.__globals__)
+    if not lines and code.co_filename == "<string>" and "-c" in sys.orig_argv[:-1]:
+        lines = (sys.orig_argv[sys.orig_argv.index("-c") + 1] + "\n").splitlines(keepends=True)
+    block = inspect.getblock(lines[code.co_firstlineno - 1 :]) if len(lines) >= code.co_firstlineno else []
+    return (block if any("def" in line for line in block) else []), code.co_firstlineno
+
+
+class JitSource(Source):
+    """A function in the language: a kernel, or a part of one. Every call is inlined, whatever `noinline` says."""
+
+    def __init__(self, fn: Callable[..., Any], *, noinline: bool | None = False, debug: bool | None = None) -> None:
+        super().__init__(fn)
+        self.noinline, self.debug = noinline, debug
+        self.arg_names = list(self.signature.parameters)
+        self.params = [KernelParam(num, param) for num, param in enumerate(self.signature.parameters.values())]
+
+
+class ConstexprFunction(Source):
+    """Ordinary Python, which a kernel may call while it is compiled. What it returns is a constant."""
+
+    def __call__(self, *args: Any, _semantic: object = None, **kwargs: Any) -> Any:
+        keywords = {name: _unwrap_if_constexpr(value) for name, value in kwargs.items()}
+        return self.fn(*map(_unwrap_if_constexpr, args), **keywords)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+def constexpr_function(fn: Callable[..., Any]) -> ConstexprFunction:
+    """Let kernels call `fn` on constants."""
+    return ConstexprFunction(fn)

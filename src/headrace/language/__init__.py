@@ -1,0 +1,3 @@
+"""The `tl` namespace."""
+
+from headrace.language.core import *  # noqa: F403
