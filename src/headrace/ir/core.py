@@ -25,7 +25,8 @@ class Effect(enum.Flag):
     READS = enum.auto()  # global memory
     WRITES = enum.auto()  # global memory
     ORDERS = enum.auto()  # no access to memory may cross it
-    SHARED = enum.auto()  # touches shared memory or an asynchronous engine
+    READS_SHARED = enum.auto()
+    SHARED = enum.auto()  # changes shared memory, or the state of an asynchronous engine
     VISIBLE = enum.auto()  # must be kept, although it touches no tensor
 
 

@@ -13,6 +13,12 @@ Expression = tuple[Any, ...]
     ("constant", value)
     ("cast", dtype name, operand)         wrapped to that type
     (kind, dtype name, left, right)       add, sub, mul, div, rem, min or max, as in tile IR
+
+and, in a guard, also those that take many values in one launch:
+
+    ("program", axis)                     any program's number along an axis
+    ("either", dtype name, left, right)   one or the other, or anything between
+    ("index", dtype name, start, stop, step)   any index of that range
 """
 
 
@@ -29,7 +35,16 @@ class Addressable:
     """A guard: every extent and stride of the launcher's tensor maps is positive, and small enough to encode."""
 
 
-Guard = Disjoint | Addressable
+@dataclass(frozen=True)
+class Within:
+    """A guard: `expression` never leaves `low` to `high`, both included. `intervals.bounds` decides."""
+
+    expression: Expression
+    low: int
+    high: int
+
+
+Guard = Disjoint | Addressable | Within
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,223 @@
+"""Contiguity, constancy and divisibility along each axis: what decides how wide a memory access can be."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from headrace import ir
+from headrace.analysis.uses import merges
+from headrace.ir import Block, Kernel, Op, Value, Vector
+from headrace.layout import axis_bits
+
+_HUGE = 1 << 30
+
+
+class Axis(NamedTuple):
+    """Facts about aligned groups of elements along one axis. All are powers of two, and pointers count in elements."""
+
+    run: int = 1  # groups of this many count up by one
+    same: int = 1  # groups of this many are equal
+    multiple: int = 1  # the first element of each run is a multiple of this
+
+    def multiple_at(self, group: int) -> int:
+        """What the first element of each group of this size is a multiple of."""
+        return self.multiple if group >= self.run else min(self.multiple, group)
+
+    def limited(self, run: int, same: int) -> Axis:
+        return Axis(min(self.run, run), min(self.same, same), self.multiple_at(run))
+
+    def meet(self, other: Axis) -> Axis:
+        run = min(self.run, other.run)
+        return Axis(run, min(self.same, other.same), min(self.multiple_at(run), other.multiple_at(run)))
+
+
+Facts = tuple[Axis, ...]  # a scalar has one axis, of length one
+
+
+def _sides(value: Value) -> tuple[int, ...]:
+    return value.shape or (1,)
+
+
+def _everywhere(facts: Facts) -> int:
+    """What every element is a multiple of."""
+    return max(axis.multiple_at(1) for axis in facts)
+
+
+def _sum(left: Axis, right: Axis, subtract: bool = False) -> Axis:
+    run = max(min(left.run, right.same), 1 if subtract else min(left.same, right.run))
+    return Axis(run, min(left.same, right.same), min(left.multiple_at(run), right.multiple_at(run)))
+
+
+def _steps(counting: Axis, bound: Axis) -> int:
+    """The size of the groups within which a count cannot cross a multiple of `bound`."""
+    return min(counting.run, counting.multiple, bound.same, bound.multiple_at(1))
+
+
+class Alignment:
+    """Division truncates, so it treats a negative run unevenly: `is_natural` must vouch for a dividend."""
+
+    def __init__(self, kernel: Kernel, is_natural: Callable[[Value], bool]) -> None:
+        self._is_natural = is_natural
+        self._facts: dict[Value, Facts] = {}
+        self._promises: dict[Value, list[ir.Promise]] = defaultdict(list)
+        for promise in kernel.find(ir.Promise):
+            self._promises[promise.subject].append(promise)
+        for param in kernel.params:
+            self._record(param, None)
+        self._visit(kernel.body)
+
+    def __getitem__(self, value: Value) -> Facts:
+        return self._facts[value]
+
+    def vector(self, access: ir.Access) -> Vector | None:
+        """The axis along which `access` is most nearly contiguous, and how wide it can be there."""
+        pointer = access.pointer
+        widest = 16 // ir.pointee_of(pointer).itemsize
+        choices = []
+        for axis in range(len(pointer.shape)):
+            facts = self[pointer][axis]
+            masked_alike = self[access.mask][axis].same if access.mask else widest
+            choices.append(Vector(axis, min(facts.run, facts.multiple, masked_alike, widest), facts.run))
+        return max(choices, key=lambda v: (v.width, v.run, pointer.shape[v.axis] > 1, v.axis), default=None)
+
+    def _record(self, value: Value, derived: Iterable[Axis] | None) -> None:
+        sides = _sides(value)
+        facts = [Axis()] * len(sides) if derived is None else list(derived)
+        for promise in sorted(self._promises.get(value, ()), key=lambda promise: promise.fact):
+            unit = value.dtype.pointee.itemsize if value.dtype.pointee else 1
+            for i, stated in enumerate(promise.amounts):
+                amount, old = max(stated & -stated, 1), facts[i]
+                if promise.fact == "multiple_of":
+                    facts[i] = old._replace(multiple=max(old.multiple, amount // unit))
+                elif promise.fact == "constant":
+                    facts[i] = old._replace(same=max(old.same, amount))
+                else:
+                    facts[i] = old._replace(run=max(old.run, amount))
+        largest = min(_HUGE, 1 << (value.dtype.bits - 1))
+        everywhere = _everywhere(tuple(facts))
+        self._facts[value] = tuple(
+            Axis(min(axis.run, side), min(axis.same, side), min(max(axis.multiple_at(side), everywhere), largest))
+            for axis, side in zip(facts, sides, strict=True)
+        )
+
+    def _visit(self, block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, ir.For | ir.While | ir.If):
+                self._visit_control(op)
+                continue
+            for region in op.regions:
+                for arg in region.args:
+                    self._record(arg, None)
+                self._visit(region)
+            for result in op.results:
+                self._record(result, self._derive(op) if len(op.results) == 1 else None)
+
+    def _visit_control(self, op: Op) -> None:
+        """Start from the facts of the initial values, and weaken them until a trip preserves them."""
+        if isinstance(op, ir.For):
+            self._record(op.index, [Axis(multiple=min(self[op.start][0].multiple, self[op.step][0].multiple))])
+        merged = list(merges(op))
+        assumed = [] if isinstance(op, ir.If) else [self[sources[0]] for _, sources in merged]
+        while True:
+            for (names, _), facts in zip(merged, assumed, strict=False):
+                for name in names:
+                    self._record(name, facts)
+            for region in op.regions:
+                self._visit(region)
+            starts = assumed or [self[sources[0]] for _, sources in merged]
+            found = [tuple(map(Axis.meet, old, self[new[1]])) for old, (_, new) in zip(starts, merged, strict=True)]
+            if isinstance(op, ir.If):
+                for result, facts in zip(op.results, found, strict=True):
+                    self._record(result, facts)
+            if isinstance(op, ir.If) or found == assumed:
+                return
+            assumed = found
+
+    def _derive(self, op: Op) -> Iterable[Axis] | None:
+        result = op.result
+        match op:
+            case ir.Constant():
+                number = 1 if isinstance(op.value, float) else op.value & -op.value or _HUGE
+                return [Axis(1, side, number) for side in _sides(result)]
+            case ir.Arange():
+                return [Axis(op.size, 1, op.start & -op.start or _HUGE)]
+            case ir.Broadcast():
+                old, multiple = op.source.shape or (1,) * len(op.shape), _everywhere(self[op.source])
+                return [
+                    self[op.source][i] if old[i] > 1 else Axis(1, side, multiple) for i, side in enumerate(op.shape)
+                ]
+            case ir.Reshape():
+                return [self._reshaped(op.source, bits) for bits in _bits_by_axis(result)]
+            case ir.Permute() if op.order:
+                return [self[op.source][axis] for axis in op.order]
+            case ir.Copy():
+                return self[op.source]
+            case ir.Cast() if op.source.dtype.is_integer and op.dtype.is_integer and op.dtype is not ir.I1:
+                return self[op.source]
+            case ir.Bitcast() if not (op.source.dtype.is_float or op.dtype.is_float):
+                return [_rescaled(axis, op.source.dtype, op.dtype) for axis in self[op.source]]
+            case ir.Offset():
+                return map(_sum, self[op.pointer], self[op.offset])
+            case ir.Binary() if result.dtype.is_integer and result.dtype is not ir.I1:
+                return [self._binary(op, *pair) for pair in zip(self[op.left], self[op.right], strict=True)]
+            case ir.Compare() if op.left.dtype.is_integer and op.predicate not in ("eq", "ne"):
+                counting, bound = (op.left, op.right) if op.predicate in ("lt", "ge") else (op.right, op.left)
+                pairs = zip(self[counting], self[bound], strict=True)
+                return [Axis(same=max(min(a.same, b.same), _steps(a, b))) for a, b in pairs]
+            case ir.Select():
+                either = map(Axis.meet, self[op.if_true], self[op.if_false])
+                return [axis.limited(on.same, on.same) for axis, on in zip(either, self[op.condition], strict=True)]
+            case ir.Elementwise() | ir.Load() if op.operands and not isinstance(op, ir.InlineAsm | ir.Map):
+                operands = zip(*(self[operand] for operand in op.operands), strict=True)
+                return [Axis(same=min(axis.same for axis in axes)) for axes in operands]
+        return None
+
+    def _binary(self, op: ir.Binary, left: Axis, right: Axis) -> Axis:
+        same, constant = min(left.same, right.same), ir.constant_of(op.right)
+        count = int(constant) if constant is not None and 0 <= constant < 30 else None
+        match op.kind:
+            case "add" | "sub":
+                return _sum(left, right, op.kind == "sub")
+            case "mul":
+                return Axis(1, same, left.multiple_at(1) * right.multiple_at(1))
+            case "shl":
+                return Axis(1, same, left.multiple_at(1) << (count or 0))
+            case "shr" if count is not None:
+                flat = min(left.run, left.multiple, 1 << count)
+                return Axis(1, max(same, flat), max(left.multiple_at(1) >> count, 1))
+            case "and" if isinstance(constant, int) and (low := (constant + 1) & ~constant) > 1:
+                return left.limited(min(left.multiple, low), same)  # the low bits pass through
+            case "and":
+                return Axis(1, same, max(left.multiple_at(1), right.multiple_at(1)))
+            case "div" | "rem":
+                group = _steps(left, right)
+                group = group if group > 1 and self._is_natural(op.left) else 1
+                if op.kind == "rem":
+                    return Axis(group, same, min(left.multiple_at(group), right.multiple_at(1)))
+                exact = isinstance(constant, int) and constant > 0 and constant & (constant - 1) == 0
+                return Axis(1, max(same, group), max(left.multiple_at(1) // right.multiple, 1) if exact else 1)
+            case "or" | "xor" | "min" | "max":
+                return Axis(1, same, min(left.multiple_at(1), right.multiple_at(1)))
+        return Axis(1, same)
+
+    def _reshaped(self, source: Value, bits: tuple[int, ...]) -> Axis:
+        """The facts along a new axis that is made of the index bits `bits`."""
+        for facts, old in zip(self[source], _bits_by_axis(source), strict=True):
+            if bits and bits[0] in old:
+                skipped = 1 << old.index(bits[0])
+                if skipped == 1:
+                    return facts.limited(1 << len(bits), 1 << len(bits))
+                return Axis(1, max(facts.same // skipped, 1), _everywhere(self[source]))
+        return Axis(multiple=_everywhere(self[source]))
+
+
+def _bits_by_axis(value: Value) -> list[tuple[int, ...]]:
+    return [axis_bits(_sides(value), axis) for axis in range(len(_sides(value)))]
+
+
+def _rescaled(axis: Axis, old: ir.DType, new: ir.DType) -> Axis:
+    """The facts about the same bits, counted in another unit. A pointer is taken to be aligned to its element."""
+    before, after = (dtype.pointee.itemsize if dtype.pointee else 1 for dtype in (old, new))
+    return axis if before == after else Axis(1, axis.same, max(axis.multiple_at(1) * before // after, 1))

@@ -1,0 +1,58 @@
+"""Which arguments' memory an op may touch, and so which ops may be reordered."""
+
+from __future__ import annotations
+
+from headrace import ir
+from headrace.analysis.uses import merges
+from headrace.ir import Effect, Kernel, Op, Value
+from headrace.ir.plan import Disjoint
+
+Roots = frozenset[int]
+ANYWHERE = -1  # the root of a pointer that was made from an integer, or loaded
+
+
+class Effects:
+    """The roots of a pointer are the parameters that it may have been derived from."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._params = {param: i for i, param in enumerate(kernel.params)}
+        self._inflows = {name: sources for op in kernel.body.walk() for names, sources in merges(op) for name in names}
+        self._roots: dict[Value, Roots] = {}
+
+    def roots(self, pointer: Value) -> Roots:
+        if pointer not in self._roots:
+            found, seen, pending = set(), {pointer}, [pointer]
+            while pending:
+                value = pending.pop()
+                sources = self._sources(value)
+                if value in self._roots:
+                    found |= self._roots[value]
+                elif not sources:
+                    found.add(self._params.get(value, ANYWHERE))
+                else:
+                    pending += [source for source in sources if source not in seen]
+                    seen.update(sources)
+            self._roots[pointer] = frozenset(found)
+        return self._roots[pointer]
+
+    def _sources(self, value: Value) -> list[Value]:
+        if value in self._inflows:
+            return self._inflows[value]
+        if value.op is None or value.op.effects or value.op.regions or isinstance(value.op, ir.InlineAsm):
+            return []
+        return [operand for operand in value.op.operands if operand.dtype.pointee]
+
+    def touched(self, op: Op) -> Roots:
+        """The roots of the global memory that `op` itself reads or writes."""
+        if isinstance(op, ir.Access):
+            return self.roots(op.pointer)
+        if isinstance(op, ir.BoxAccess | ir.CopyBoxIn | ir.CopyBoxOut):
+            return self.roots(op.base)
+        return frozenset([ANYWHERE] if op.effects & (Effect.READS | Effect.WRITES) else [])
+
+    def separation(self, first: Op, second: Op) -> list[Disjoint] | None:
+        """The guards under which two ops touch different memory, or None if there are none."""
+        ours, theirs = self.touched(first), self.touched(second)
+        if ours & theirs or ANYWHERE in ours | theirs:
+            return None
+        return sorted(Disjoint(min(a, b), max(a, b)) for a in ours for b in theirs)

@@ -1,0 +1,56 @@
+"""Who uses each value, and where each is defined."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from headrace.ir import Block, For, If, Op, Value, While
+
+
+def merges(op: Op) -> Iterator[tuple[list[Value], list[Value]]]:
+    """For each value that a loop or a branch passes on: its names, and the values that flow into it."""
+    if isinstance(op, For):
+        for init, arg, yielded, result in zip(op.inits, op.carried, op.body.yields, op.results, strict=True):
+            yield [arg, result], [init, yielded]
+    elif isinstance(op, While):
+        for i, result in enumerate(op.results):
+            yield [op.test.args[i], op.body.args[i], result], [op.inits[i], op.body.yields[i]]
+    elif isinstance(op, If):
+        for first, second, result in zip(op.then.yields, op.otherwise.yields, op.results, strict=True):
+            yield [result], [first, second]
+
+
+class Uses:
+    """A snapshot: it does not follow changes to the IR."""
+
+    def __init__(self, top: Block) -> None:
+        self.users: dict[Value, list[Op]] = defaultdict(list)  # a value that is yielded is used by the block's owner
+        self.inflows: dict[Value, list[Value]] = {}  # for the names that `merges` gives
+        self.block: dict[Op | Value, Block] = {}
+        self.owner: dict[Block, Op] = {}
+        for block in top.blocks():
+            self.block.update(dict.fromkeys(block.args, block))
+            for op in block.ops:
+                self.block[op] = block
+                self.block.update(dict.fromkeys(op.results, block))
+                for value in op.operands:
+                    self.users[value].append(op)
+                for region in op.regions:
+                    self.owner[region] = op
+                    for value in region.yields:
+                        self.users[value].append(op)
+                for names, sources in merges(op):
+                    self.inflows.update(dict.fromkeys(names, sources))
+
+    def enclosing(self, op: Op) -> Iterator[Op]:
+        """The ops that `op` is inside, innermost first."""
+        while (outer := self.owner.get(self.block[op])) is not None:
+            yield (op := outer)
+
+    def ancestor_in(self, block: Block, op: Op) -> Op | None:
+        """The op of `block` that is `op`, or holds it."""
+        return next((outer for outer in (op, *self.enclosing(op)) if self.block[outer] is block), None)
+
+    def loop_depth(self, op: Op) -> int:
+        return sum(isinstance(outer, For | While) for outer in self.enclosing(op))

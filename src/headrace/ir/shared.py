@@ -1,0 +1,252 @@
+"""Ops on shared memory and the asynchronous engines. The compiler makes these; no source program has them.
+
+An op with a `when` does nothing unless that scalar is true. No op here implies a barrier between threads: lowering
+places those. The `buffers` of a wait are the ones whose accesses it completes, and it keeps them alive.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+from headrace.ir.core import Effect, Op, Value, op
+from headrace.ir.memory import Access, Eviction, Vector
+from headrace.ir.types import I32, U64, Buffer, Shape, Tile, Type
+from headrace.layout import Swizzle
+
+
+def buffer_of(value: Value) -> Buffer:
+    assert isinstance(value.type, Buffer)
+    return value.type
+
+
+def _is_tile_buffer(value: Value) -> bool:
+    return isinstance(value.type, Buffer) and value.type.slots is None
+
+
+@op("convert")
+class Convert(Op):
+    """The same tile in another layout."""
+
+    source: Value
+
+    def infer(self) -> Iterable[Type]:
+        return (self.source.type,)
+
+
+@op("alloc", Effect.SHARED)
+class Alloc(Op):
+    """With a `lag` of one, a ring has a slot to spare: filling it spoils only what the previous trip read."""
+
+    type: Buffer
+    purpose: str = "a tile"
+    lag: int = 0
+
+    def infer(self) -> Iterable[Type]:
+        return (self.type,)
+
+
+@op("slot")
+class Slot(Op):
+    ring: Value
+    index: Value
+
+    def infer(self) -> Iterable[Type]:
+        self.require(isinstance(self.ring.type, Buffer) and self.ring.type.slots, "needs a ring")
+        ring = buffer_of(self.ring)
+        return (Buffer(ring.shape, ring.dtype, ring.swizzle),)
+
+
+@op("permute_view")
+class PermuteView(Op):
+    source: Value
+    order: tuple[int, ...]
+
+    def infer(self) -> Iterable[Type]:
+        self.require(_is_tile_buffer(self.source), "needs a buffer")
+        old = buffer_of(self.source)
+        return (Buffer(tuple(old.shape[axis] for axis in self.order), old.dtype, old.swizzle.permuted(self.order)),)
+
+
+def allocation_of(view: Value) -> Value:
+    """The whole buffer that `view` is part of."""
+    while isinstance(view.op, Slot | PermuteView):
+        view = view.op.operands[0]
+    return view
+
+
+@op("read_shared", Effect.READS_SHARED)
+class ReadShared(Op):
+    view: Value
+
+    def infer(self) -> Iterable[Type]:
+        self.require(_is_tile_buffer(self.view), "needs a buffer")
+        return (Tile(self.view.shape, self.view.dtype),)
+
+
+@op("write_shared", Effect.SHARED)
+class WriteShared(Op):
+    """Write the tile or, if `view` is narrower, the `part`-th slice of it along the last axis."""
+
+    view: Value
+    value: Value
+    part: int = 0
+
+    def infer(self) -> Iterable[Type]:
+        self.require(_is_tile_buffer(self.view) and self.view.dtype is self.value.dtype, "needs a buffer of its type")
+        return ()
+
+
+@op("counter", Effect.SHARED)
+class Counter(Op):
+    """A position in a ring of `slots`, starting at the first slot with phase zero. Only `advance` may use it."""
+
+    slots: int
+
+    def infer(self) -> Iterable[Type]:
+        return (Tile((), I32),)
+
+
+@op("advance", Effect.SHARED)
+class Advance(Op):
+    """Give a counter's slot and phase, then step it. The phase flips each time that the slot wraps."""
+
+    counter: Value
+    when: Value | None = None
+
+    def infer(self) -> Iterable[Type]:
+        return (Tile((), I32),) * 2
+
+
+@op("copy_async", Effect.READS | Effect.SHARED)
+class CopyAsync(Access):
+    """Start to copy a tile from global memory. Masked-off elements become zero."""
+
+    view: Value
+    pointer: Value
+    mask: Value | None = None
+    when: Value | None = None
+    eviction: Eviction | None = None
+    vector: Vector | None = None
+
+    def infer(self) -> Iterable[Type]:
+        tile = self.element()
+        self.require(_is_tile_buffer(self.view) and self.view.shape == tile.shape, "needs a buffer of its shape")
+        self.require(self.vector and self.vector.width * tile.dtype.itemsize >= 4, "needs vectors of 4 bytes or more")
+        return ()
+
+
+@op("commit_copies", Effect.SHARED)
+class CommitCopies(Op):
+    """Close a group of asynchronous copies, which may be empty."""
+
+
+@op("wait_copies", Effect.SHARED)
+class WaitCopies(Op):
+    """Wait until no more than the latest `pending` groups are in flight."""
+
+    pending: int
+    buffers: tuple[Value, ...] = ()
+
+
+@op("wait_dots", Effect.SHARED)
+class WaitDots(Op):
+    """Wait until no more than the latest `pending` warpgroup dots are in flight."""
+
+    pending: int
+    buffers: tuple[Value, ...] = ()
+
+
+@op("alloc_signals", Effect.SHARED)
+class AllocSignals(Op):
+    """A ring of barriers in shared memory. A phase of one ends after `arrivals` arrivals and all the bytes expected."""
+
+    slots: int
+    arrivals: int = 1
+
+    def infer(self) -> Iterable[Type]:
+        return (Buffer((self.slots,), U64, Swizzle((0,), 8)),)
+
+
+@op("expect", Effect.SHARED)
+class Expect(Op):
+    """Arrive at a signal, once for the program, and have it wait for `size` bytes of bulk copies as well."""
+
+    signals: Value
+    slot: Value
+    size: int
+    when: Value | None = None
+
+
+@op("wait_signal", Effect.SHARED)
+class WaitSignal(Op):
+    """Wait for the end of a signal's phase of this parity."""
+
+    signals: Value
+    slot: Value
+    phase: Value
+    buffers: tuple[Value, ...] = ()
+    when: Value | None = None
+
+
+@op("host_map")
+class HostMap(Op):
+    """The address of one of the launch plan's tensor maps."""
+
+    index: int
+
+    def infer(self) -> Iterable[Type]:
+        return (Tile((), U64),)
+
+
+@op("build_map", Effect.SHARED)
+class BuildMap(Op):
+    """Write a tensor map to a ring of them, which starts `offset` bytes into the program's scratch memory."""
+
+    base: Value
+    extents: tuple[Value, ...]
+    strides: tuple[Value, ...]
+    slot: Value
+    offset: int
+    box: Shape
+    swizzle: int
+    pad_nan: bool = False
+    when: Value | None = None
+
+    def infer(self) -> Iterable[Type]:
+        return (Tile((), U64),)
+
+
+@op("copy_box_in", Effect.READS | Effect.SHARED)
+class CopyBoxIn(Op):
+    """Start the bulk copies, each of shape `box`, that fill `view`. Their bytes count towards a signal."""
+
+    view: Value
+    map: Value
+    origin: tuple[Value, ...]
+    signals: Value
+    slot: Value
+    box: Shape
+    base: Value  # only to say whose memory is read
+    when: Value | None = None
+
+
+@op("copy_box_out", Effect.WRITES | Effect.SHARED)
+class CopyBoxOut(Op):
+    """Start the bulk copies that store `view`, as one group."""
+
+    view: Value
+    map: Value
+    origin: tuple[Value, ...]
+    box: Shape
+    base: Value  # only to say whose memory is written
+    reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None
+
+
+@op("wait_stores", Effect.SHARED)
+class WaitStores(Op):
+    """Wait until all but the latest `pending` groups of bulk stores have read their buffers, or are `written` too."""
+
+    pending: int
+    buffers: tuple[Value, ...] = ()
+    written: bool = False
