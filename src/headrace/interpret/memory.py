@@ -1,0 +1,97 @@
+"""The arguments' storage, reached by its real addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import numpy as np
+
+from headrace.simulate.errors import MisalignedError, OutOfBoundsError
+
+
+class Allocation(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def writable(self) -> bool: ...
+
+
+class _Window:
+    """One allocation as an array, whose ends are moved out to multiples of eight so that any type can view it."""
+
+    def __init__(self, allocation: Allocation) -> None:
+        self.start, self.end = allocation.address, allocation.address + allocation.size
+        self._base = self.start & -8
+        size = self.end - self._base + 7 & -8
+        interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (self._base, False)}
+        self._bytes = np.asarray(SimpleNamespace(__array_interface__=interface))
+
+    def read(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return self._bytes.view(dtype).take(self._indices(addresses, dtype))
+
+    def write(self, addresses: np.ndarray, values: np.ndarray) -> None:
+        self._bytes.view(values.dtype)[self._indices(addresses, values.dtype)] = values
+
+    def _indices(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return (addresses - self._base).view(np.int64) >> dtype.itemsize.bit_length() - 1
+
+
+class Memory:
+    """Every access is checked. A tile of addresses may be spread over several allocations."""
+
+    def __init__(self, allocations: Sequence[Allocation]) -> None:
+        self.version = 0  # goes up whenever the contents may have changed
+        self._allocations = allocations
+        self._readable = [_Window(one) for one in allocations if one.size]
+        self._writable = [_Window(one) for one in allocations if one.size and one.writable]
+
+    def read(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        values = np.empty(addresses.shape, dtype)
+        for window, part in self._parts(addresses, dtype.itemsize, writing=False):
+            values[part] = window.read(addresses[part], dtype)
+        return values
+
+    def write(self, addresses: np.ndarray, values: np.ndarray) -> None:
+        for window, part in self._parts(addresses, values.itemsize, writing=True):
+            window.write(addresses[part], values[part])
+        self.version += 1
+
+    def _parts(self, addresses: np.ndarray, size: int, writing: bool) -> list[tuple[_Window, Any]]:
+        """The windows that the addresses fall in, each with the index that picks its share."""
+        if not addresses.size:
+            return []
+        if int(np.bitwise_or.reduce(addresses, axis=None)) % size:
+            access = self._describe(int(addresses[addresses % size != 0][0]), size, writing)
+            raise MisalignedError(f"{access}, but that address is not a multiple of {size}")
+        windows = self._writable if writing else self._readable
+        low, high = int(addresses.min()), int(addresses.max()) + size
+        for window in windows:
+            if window.start <= low and high <= window.end:
+                return [(window, ...)]
+        parts, stray = [], np.ones(addresses.shape, bool)
+        for window in windows:
+            inside = (addresses >= window.start) & (addresses <= window.end - size)
+            parts.append((window, inside))
+            stray &= ~inside
+        if stray.any():
+            raise OutOfBoundsError(self._describe(int(addresses[stray][0]), size, writing))
+        return parts
+
+    def _describe(self, address: int, size: int, writing: bool) -> str:
+        access = f"{'writes' if writing else 'reads'} {size} bytes at {address:#x}"
+        if not self._allocations:
+            return f"{access}, but the kernel was given no memory"
+        address -= address >> 63 << 64
+        nearest = min(self._allocations, key=lambda a: max(a.address - address, address + size - a.address - a.size))
+        offset, name = address - nearest.address, f"`{nearest.name}` ({nearest.size} bytes)"
+        if offset < 0:
+            return f"{access}, {-offset} bytes before the start of {name}"
+        if offset + size > nearest.size:
+            return f"{access}, at offset {offset} of {name}, past its end"
+        return f"{access}, at offset {offset} of {name}{', which is read-only' * (writing and not nearest.writable)}"
