@@ -1,0 +1,140 @@
+"""Arithmetic that does better on whole tiles than register by register, or for which PTX has no instruction."""
+
+from __future__ import annotations
+
+from headrace.backends.nvidia import casts, fp8, inline_asm, libdevice
+from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, is_packed
+from headrace.backends.nvidia.spelling import as_bf16_fma, float_opcode, type_name
+from headrace.ir import BF16, F16, F32, F64, I32, U8, Binary, Compare, Fma, Reduce, Select, Unary
+from headrace.lower import elementwise
+from headrace.lower.context import Lowering, Rules
+from headrace.lower.reduce import Reduction
+from headrace.lower.table import Row
+from headrace.thread import Kind, Operand
+from headrace.thread.floats import FORMATS
+
+RULES = Rules(casts.RULES | inline_asm.RULES | libdevice.RULES)
+
+_IN_LIBDEVICE = {
+    F32: ("log", "log2", "sin", "cos", "erf"),
+    F64: ("log", "log2", "sin", "cos", "erf", "exp", "exp2", "rsqrt"),
+}
+
+
+@RULES.rule(Binary)
+def binary(cx: Lowering, op: Binary) -> None:
+    dtype = op.left.dtype
+    if dtype.is_float and op.kind == "rem":
+        libdevice.apply_function(cx, op, "__nv_fmod" if dtype is F64 else "__nv_fmodf", flush=False)
+    elif dtype in (F16, BF16):
+        _on_halves(cx, op, op.kind)
+    else:
+        elementwise.binary(cx, op)
+
+
+@RULES.rule(Fma)
+def fma(cx: Lowering, op: Fma) -> None:
+    if op.left.dtype in (F16, BF16):
+        _on_halves(cx, op, "fma")
+    else:
+        elementwise.fma(cx, op)
+
+
+@RULES.rule(Unary)
+def unary(cx: Lowering, op: Unary) -> None:
+    b, dtype = cx.b, op.source.dtype
+    if op.kind in _IN_LIBDEVICE.get(dtype, ()):
+        libdevice.apply_function(cx, op, f"__nv_{op.kind}{'f' * (dtype is F32)}")
+    elif dtype in (F16, BF16):
+        _on_halves(cx, op, op.kind)
+    elif fp8.is_fp8(dtype):
+
+        def magnitude(value: Operand) -> Operand:
+            is_nan = 0 if FORMATS[dtype].signed_zero else b.compare("eq", U8, value, FORMATS[dtype].nan)
+            return b.select(is_nan, value, b.and_(value, 0x7F, 8), 8)
+
+        elementwise.each(cx, op, magnitude)
+    else:
+        elementwise.unary(cx, op)
+
+
+def _on_halves(cx: Lowering, op: Binary | Unary | Fma, kind: str) -> None:
+    """One instruction for two elements, where they come packed anyway."""
+    b, dtype = cx.b, op.result.dtype
+    opcode = float_opcode(kind, dtype, cx.target, cx.machine.options.enable_fp_fusion)
+
+    def compute(*pairs: Pair) -> Pair:
+        if kind in ("div", "div_rn") or not _are_packed(*pairs):
+            return [b.compute(kind, dtype, *args) for args in zip(*pairs, strict=True)]
+        words = [b.pair(low, high, 16) for low, high in pairs]
+        if opcode is None:
+            return b.halves(instruction(b, "fma.rn.bf16x2", as_bf16_fma(kind, words[0], words[1], 0x1_0001)), 16)
+        return b.halves(instruction(b, f"{opcode}.{type_name(dtype)}x2", words), 16)
+
+    by_pairs(cx, op, compute)
+
+
+def _are_packed(*pairs: Pair) -> bool:
+    """Whether some of these are words, and the others repeat one value, which any instruction can read twice."""
+    return any(map(is_packed, pairs)) and all(is_packed(pair) or pair[0] == pair[1] for pair in pairs)
+
+
+@RULES.rule(Select)
+def select(cx: Lowering, op: Select) -> None:
+    b = cx.b
+
+    def compute(conditions: Pair, if_true: Pair, if_false: Pair) -> Pair:
+        if conditions[0] is conditions[1] and _are_packed(if_true, if_false):
+            words = [b.pair(low, high, 16) for low, high in (if_true, if_false)]
+            return b.halves(b.select(conditions[0], words[0], words[1]), 16)
+        return [b.select(*args, 16) for args in zip(conditions, if_true, if_false, strict=True)]
+
+    if op.result.dtype.bits == 16:
+        by_pairs(cx, op, compute)
+    else:
+        elementwise.select(cx, op)
+
+
+@RULES.rule(Compare)
+def compare(cx: Lowering, op: Compare) -> None:
+    def as_f16(*pairs: Pair) -> Pair:
+        widened = [casts.Caster(cx.b, cx.target).convert(pair, op.left.dtype, F16) for pair in pairs]
+        return [cx.b.compare(op.predicate, F16, left, right) for left, right in zip(*widened, strict=True)]
+
+    if fp8.is_fp8(op.left.dtype):
+        by_pairs(cx, op, as_f16)
+    else:
+        elementwise.compare(cx, op)
+
+
+class _Reduction(Reduction):
+    """`redux.sync` folds a 32-bit integer over a warp in about the time of one shuffle."""
+
+    def fold_warp(self) -> list[Row] | None:
+        kind, dtype = self.kind or "", self.dtypes[0]
+        if dtype.is_integer and dtype.bits == 32 and kind in ("add", "min", "max", "and", "or", "xor"):
+            suffix = "b32" if kind in ("and", "or", "xor") else type_name(dtype)
+            return [[self._redux(f"{kind}.{suffix}", value)] for (value,) in self.rows]
+        if dtype is F32 and kind.startswith(("min", "max")) and len(self.rows) <= 2:  # more can share their shuffles
+            return [[self._extreme(kind, value)] for (value,) in self.rows]
+        return None
+
+    def _extreme(self, kind: str, value: Operand) -> Operand:
+        """Floats are ordered as signed integers once the negative ones have their other bits flipped. The least and
+        the greatest integer both stand for a NaN, so a NaN can be made to lose or to win."""
+        b = self.cx.b
+
+        def flip(word: Operand) -> Operand:
+            return b.xor(word, b.and_(b.shr(word, 31, I32), 0x7FFF_FFFF))
+
+        nan = 0x8000_0000 if kind in ("max", "min_nan") else 0x7FFF_FFFF
+        return flip(self._redux(f"{kind[:3]}.s32", b.select(b.compare("ne", F32, value, value), nan, flip(value))))
+
+    def _redux(self, operation: str, value: Operand) -> Operand:
+        b = self.cx.b
+        return b.asm(f"redux.sync.{operation} $0, $1, 0xffffffff;", [b.register(value, 32)], [32], kind=Kind.READ)[0]
+
+
+@RULES.rule(Reduce)
+def reduce(cx: Lowering, op: Reduce) -> None:
+    _Reduction(cx, op).lower()

@@ -1,0 +1,167 @@
+"""Atomics on global memory.
+
+One holder of each element applies it and hands the old value to the others. An ordering belongs to the whole program,
+so a barrier stands between the atomic and the accesses of other threads that it orders.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from headrace.backends.nvidia.memory import address_operand, operands_of, vector_groups, vector_operand, vector_width
+from headrace.backends.nvidia.spelling import type_name
+from headrace.ir import BF16, F16, F32, U8, U16, U32, U64, Atomic, Block, CompileError, Effect, For, Op, While, integer
+from headrace.lower.context import Lowering, Rules
+from headrace.lower.table import Spread, Table
+from headrace.thread import Operand, Reg
+
+RULES = Rules()
+
+_ORDERINGS = {(False, False): "relaxed", (False, True): "acquire", (True, False): "release", (True, True): "acq_rel"}
+
+
+@RULES.rule(Atomic)
+def atomic(cx: Lowering, op: Atomic) -> None:
+    b, layout, used = cx.b, cx.layout(op.pointer), cx.is_used(op.result)
+    earlier, later = _accesses_around(cx.kernel.body, op)
+    release = earlier and op.ordering in ("release", "acq_rel")
+    acquire = later and op.ordering in ("acquire", "acq_rel")
+    updater = _Updater(cx, op, reads=used or acquire)
+    groups, writer = vector_groups(cx, op, updater.width), cx.is_writer(layout)
+
+    # An ordering costs a fence for each instruction that names it, so several instructions share a pair of fences.
+    fenced = len(groups) > 1 or not updater.is_native
+    updater.ordering = "relaxed" if fenced else _ORDERINGS[release, acquire]
+    if release:
+        b.barrier()
+        b.asm(f"fence.acq_rel.{op.scope};", when=writer if fenced else 0)
+    masks, old = operands_of(cx, op, op.mask, 1), dict[int, Operand]()
+    for group in groups:
+        old.update(zip(group, updater.update(group, b.and_(masks[group[0]], writer, 1)), strict=True))
+    if acquire:
+        b.asm(f"fence.acq_rel.{op.scope};", when=writer if fenced else 0)
+
+    values, dtype = [old[register] for register in range(len(old))], op.value.dtype
+    if used and layout.copies >= cx.target.lanes:
+        spread = Spread.of(layout)
+        table = Table.between(cx, spread, spread, [dtype], "an atomic's result")
+        table.write(spread, [[value] for value in values])
+        if acquire:
+            b.barrier()
+        values = [value for (value,) in table.read(spread)]
+    else:
+        if acquire:
+            b.barrier()
+        if used and layout.copies:
+            values = b.shuffle(values, dtype.bits, b.and_(cx.thread, cx.target.lanes - 1 - layout.copies))
+    cx[op.result] = values
+
+
+def _accesses_around(body: Block, op: Op) -> tuple[bool, bool]:
+    """Whether global memory may be accessed before `op`, and after it. If not, that side has nothing to order."""
+    accesses = [other for other in body.walk() if other.effects & (Effect.READS | Effect.WRITES)]
+    loops = [other for other in body.walk() if isinstance(other, For | While)]
+    if op not in accesses or any(op in region.walk() for loop in loops for region in loop.regions):
+        return True, True
+    return accesses[0] is not op, accesses[-1] is not op
+
+
+class _Updater:
+    """Applies an atomic to `width` neighbouring elements at a time."""
+
+    def __init__(self, cx: Lowering, op: Atomic, reads: bool) -> None:
+        self.cx, self.b, self.op, self.dtype, self.reads = cx, cx.b, op, op.value.dtype, reads
+        self.ordering = "relaxed"
+        dtype, target = self.dtype, cx.target
+        moves = op.kind in ("exchange", "cas")
+        if dtype.is_float and dtype.bits == 8 and not moves:
+            raise CompileError(f"there is no atomic {op.kind} on {dtype}", op.location, "accumulate in a wider type")
+        if dtype.bits == 16 and op.kind == "add":
+            self.is_native = dtype is F16 or (dtype is BF16 and target.bf16_arithmetic)
+        else:
+            self.is_native = dtype.bits >= (16 if op.kind == "cas" else 32)
+        if op.kind == "add" and dtype in (F16, BF16, F32) and target.vector_atomics:
+            self.width = vector_width(cx, op)
+        else:
+            self.width = 1 if moves else min(vector_width(cx, op), max(32 // dtype.bits, 1))
+
+    def update(self, group: Sequence[int], when: Operand) -> Sequence[Operand]:
+        """The old values, if they are read."""
+        b, op, dtype, bits = self.b, self.op, self.dtype, self.dtype.bits
+        address, values = self.cx[op.pointer][group[0]], [self.cx[op.value][register] for register in group]
+        expected = [self.cx[op.expected][group[0]]] if op.expected else []
+        if not self.is_native:
+            total = bits * len(group)
+            (old,) = b.branch(when, lambda: [self._retry(address, values, expected)], lambda: [0], [total], False)
+            return b.repack([old], total, bits)
+        if op.kind == "add" and dtype.is_float:
+            word = max(bits, min(bits * len(group), 32))
+            words = b.repack(values, bits, word)
+            operation = "add" + ".noftz" * (bits == 16) + f".v{len(words)}" * (len(words) > 1)
+            operation += f".{type_name(dtype)}" + "x2" * (word > bits)
+            return b.repack(self._instruction(operation, address, words, word, when), word, bits)
+        if op.kind in ("min", "max") and dtype.is_float:
+            # Floats are ordered as signed integers are if either is positive, and as unsigned ones are not otherwise.
+            negative = b.compare("lt", integer(bits, True), values[0], 0)
+            opposite = {"min": "max", "max": "min"}[op.kind]
+            olds = self._instruction(f"{op.kind}.s{bits}", address, values, bits, b.all_of(when, b.not_(negative)))
+            return self._instruction(f"{opposite}.u{bits}", address, values, bits, b.all_of(when, negative), olds)
+        suffix = type_name(dtype) if op.kind in ("min", "max") else f"{'u' if op.kind == 'add' else 'b'}{bits}"
+        operation = f"{'exch' if op.kind == 'exchange' else op.kind}.{suffix}"
+        return self._instruction(operation, address, [*expected, *values], bits, when)
+
+    def _instruction(
+        self,
+        operation: str,
+        address: Operand,
+        data: Sequence[Operand],
+        bits: int,
+        when: Operand,
+        others: Sequence[Operand] = (),
+    ) -> Sequence[Operand]:
+        """One `atom`, whose results are `others` or zero where it does not run; or one `red`, if that will do."""
+        b, swaps = self.b, operation.startswith("cas")
+        count = 1 if swaps else len(data)
+        results = count if self.reads or swaps or operation.startswith("exch") else 0
+        base, place = address_operand(b, address, results)
+        sources = f"${results + 1}, ${results + 2}" if swaps else vector_operand(results + 1, count)
+        text = f"{self.ordering}.{self.op.scope}.global.{operation}"
+        args = [base, *(b.register(word, bits) for word in data)]
+        if not results:
+            b.asm(f"red.{text} {place}, {sources};", args, when=when)
+            return [0] * count
+        tied = [] if when == 1 else others or [0] * count
+        text = f"atom.{text} {vector_operand(0, count)}, {place}, {sources};"
+        return b.asm(text, [*tied, *args], [bits] * count, when=when, tied=len(tied))
+
+    def _retry(self, address: Operand, values: Sequence[Operand], expected: Sequence[Operand]) -> Operand:
+        """Compare and swap until it succeeds, and give the old bits. A lone byte is swapped with its neighbour."""
+        b, bits = self.b, self.dtype.bits
+        total = bits * len(values)
+        unit = U32 if total == 32 else U16
+        shift: Operand = 0
+        if total == 8:
+            shift = b.shl(b.and_(b.resize(address, U64, 16), 1, 16), 3, 16)
+            address = b.and_(address, (1 << 64) - 2, 64)
+
+        def own_part(word: Operand) -> Operand:
+            return b.resize(b.shr(word, shift, unit), unit, total)
+
+        def trip(carried: Sequence[Reg]) -> tuple[Sequence[Operand], Operand]:
+            (seen,) = carried
+            olds = b.repack([own_part(seen)], total, bits)
+            (new,) = b.repack([self._new(*pair, expected) for pair in zip(olds, values, strict=True)], bits, total)
+            if total == 8:
+                new = b.xor(seen, b.shl(b.resize(b.xor(olds[0], new, 8), U8, 16), shift, 16), 16)
+            (found,) = self._instruction(f"cas.b{unit.bits}", address, [seen, new], unit.bits, 1)
+            return [found], b.compare("ne", unit, found, seen)
+
+        base, place = address_operand(b, address, 1)
+        first = b.asm(f"ld.relaxed.{self.op.scope}.global.b{unit.bits} $0, {place};", [base], [unit.bits])
+        return own_part(b.loop(first, [unit.bits], trip)[0])
+
+    def _new(self, old: Operand, value: Operand, expected: Sequence[Operand]) -> Operand:
+        b, bits = self.b, self.dtype.bits
+        if self.op.kind == "cas":
+            return b.select(b.compare("eq", integer(bits, False), old, expected[0]), value, old, bits)
+        return value if self.op.kind == "exchange" else b.binary(self.op.kind, self.dtype, old, value)

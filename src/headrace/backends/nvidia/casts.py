@@ -1,0 +1,95 @@
+"""Conversions between number types, two elements at a time where the chip can do that.
+
+Narrow results are handed back as the halves of a word, so that packing them again, for a store or a dot, is free.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from headrace.backends.nvidia import fp8
+from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, permute_bytes, place_of
+from headrace.backends.nvidia.spelling import type_name
+from headrace.ir import BF16, E4M3, E5M2, F16, F32, F64, I8, U8, Cast, DType
+from headrace.lower.context import Lowering, Rules
+from headrace.targets import Target
+from headrace.thread import Operand, ThreadBuilder
+from headrace.thread.floats import encode
+
+RULES = Rules()
+
+_NATIVE_FP8 = {E4M3: "e4m3x2", E5M2: "e5m2x2"}
+
+
+@RULES.rule(Cast)
+def cast(cx: Lowering, op: Cast) -> None:
+    caster, source = Caster(cx.b, cx.target), op.source.dtype
+    by_pairs(cx, op, lambda pair: caster.convert(pair, source, op.dtype, op.toward_zero))
+
+
+class Caster:
+    def __init__(self, b: ThreadBuilder, target: Target) -> None:
+        self.b, self.target = b, target
+
+    def convert(self, pair: Pair, source: DType, dtype: DType, toward_zero: bool = False) -> Pair:
+        """Two values, as tile IR's `Cast` converts them. They are the same register where only one is wanted."""
+        b = self.b
+        if source is dtype:
+            return pair
+        if fp8.is_fp8(source):
+            return self.convert(b.halves(self._fp8_to_f16(pair, source), 16), F16, dtype, toward_zero)
+        if fp8.is_fp8(dtype):
+            return self._to_fp8(pair, source, dtype, toward_zero)
+        if source is BF16 and dtype.bits > 1:
+            return self.convert([self._bf16_to_f32(value) for value in pair], F32, dtype, toward_zero)
+        if pair[0] is not pair[1]:
+            if source is F32 and dtype in (F16, BF16):
+                opcode = f"cvt.{'rz' if toward_zero else 'rn'}.{type_name(dtype)}x2.f32"
+                return b.halves(instruction(b, opcode, pair[::-1]), 16)
+            if source is F16 and dtype is BF16:
+                return self.convert(self.convert(pair, F16, F32), F32, BF16, toward_zero)
+            if source in (I8, U8) and dtype in (F16, BF16, F32):
+                return self._bytes_to_floats(pair, source, dtype)
+        return [b.cast(value, source, dtype, toward_zero) for value in pair]
+
+    def _bf16_to_f32(self, value: Operand) -> Operand:
+        if isinstance(value, int):
+            return value << 16
+        if not value.source or value.source.op != "halves":
+            return self.b.cast(value, BF16, F32)
+        word, half = place_of(self.b, value)
+        return self.b.and_(word, 0xFFFF_0000) if half else self.b.shl(word, 16)
+
+    def _bytes_to_floats(self, pair: Pair, source: DType, dtype: DType) -> Pair:
+        """A byte is put in the low bits of a power of two, which is then subtracted. That is four times as quick as
+        the conversion unit. A signed byte is first made unsigned by adding 128."""
+        b, bias = self.b, 128 * source.is_signed
+        word, half = place_of(b, b.pair(pair[0], pair[1], 8))
+        word, low, high = b.xor(word, bias * 0x0101_0101), 2 * half, 2 * half + 1
+        if dtype is F16:
+            biased = permute_bytes(b, word, encode(1024, F16), (low, 5, high, 5))
+            return b.halves(instruction(b, "sub.rn.f16x2", (biased, encode(1024 + bias, F16) * 0x1_0001)), 16)
+        floats = [
+            b.compute(
+                "sub", F32, permute_bytes(b, word, encode(2**23, F32), (byte, 5, 6, 7)), encode(2**23 + bias, F32)
+            )
+            for byte in (low, high)
+        ]
+        return floats if dtype is F32 else b.halves(permute_bytes(b, floats[0], floats[1], (2, 3, 6, 7)), 16)
+
+    def _fp8_to_f16(self, pair: Pair, source: DType) -> Operand:
+        both = self.b.pair(pair[0], pair[1], 8)
+        if source is E4M3 and self.target.fp8_casts:  # e5m2 is the high byte of an f16, which is quicker still
+            return instruction(self.b, "cvt.rn.f16x2.e4m3x2", (both,), 16)
+        return fp8.widen(self.b, both, source)
+
+    def _to_fp8(self, pair: Sequence[Operand], source: DType, dtype: DType, toward_zero: bool) -> Pair:
+        b = self.b
+        native = self.target.fp8_casts and dtype in _NATIVE_FP8 and not toward_zero
+        if native and source is F16:
+            opcode = f"cvt.rn.satfinite.{_NATIVE_FP8[dtype]}.f16x2"
+            return b.halves(instruction(b, opcode, (b.pair(pair[0], pair[1], 16),), width=16), 8)
+        floats = [fp8.round_to_odd(b, value) for value in pair] if source is F64 else self.convert(pair, source, F32)
+        if native:
+            return b.halves(instruction(b, f"cvt.rn.satfinite.{_NATIVE_FP8[dtype]}.f32", floats[::-1], width=16), 8)
+        return [fp8.narrow(b, value, dtype, toward_zero) for value in floats]

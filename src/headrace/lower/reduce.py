@@ -1,0 +1,141 @@
+"""Reductions: within each thread, then across lanes, then across warps.
+
+The order of combination depends on the layout alone, and all the holders of a result end with the same bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from headrace.ir import U32, Binary, Combining, Reduce
+from headrace.layout import axis_bits, log2, span
+from headrace.lower.context import Lowering, Rules
+from headrace.lower.table import Row, Spread, hand_over, select_row, shuffle_rows
+from headrace.thread import Operand
+
+RULES = Rules()
+
+_COMMUTATIVE = ("add", "mul", "min", "max", "min_nan", "max_nan", "and", "or", "xor")
+_CHAINS = 4  # independent chains of combinations: enough to hide an ALU's latency
+_PARTIALS = 8  # a thread folds this many warps' partial results sooner than lanes can share the work
+_READS = 64  # above this many partial results for each thread, a second trip through shared memory is cheaper
+
+
+def commutative_kind(op: Combining) -> str | None:
+    """The kind of `Binary` that `op` combines with, if that is all it does and the order of operands is immaterial."""
+    match op.combine.ops:
+        case [Binary() as only] if only.kind in _COMMUTATIVE and op.combine.yields == [only.result]:
+            return only.kind if set(only.operands) == set(op.combine.args) else None
+    return None
+
+
+class Reduction:
+    """The partial results of one `Reduce`, and the steps that fold index bits out of their `spread`."""
+
+    def __init__(self, cx: Lowering, op: Reduce) -> None:
+        self.cx, self.op, self.kind = cx, op, commutative_kind(op)
+        self.dtypes = [source.dtype for source in op.sources]
+        self.axis = axis_bits(op.sources[0].shape, op.axis)
+        self.spread = Spread.of(cx.layout(op.sources[0]))
+        self.rows: list[Row] = list(zip(*(cx[source] for source in op.sources), strict=True))
+        self.lanes = log2(cx.target.lanes)
+
+    def lower(self) -> None:
+        final = Spread(self._kept(self.spread.threads), tuple(filter(None, self._kept(self.spread.registers))))
+        in_warps = tuple(bit for bit in self.spread.threads[self.lanes :] if bit in self.axis)
+        self._fold_registers()
+        self._fold_lanes(for_all=not in_warps)
+        if in_warps:
+            readers = self._readers(final, in_warps)
+            second_trip = 1 << len(readers.registers) > _READS
+            self._move(self._readers(self._dealt(final), in_warps) if second_trip else readers)
+            self._fold_registers()
+            self._fold_lanes(for_all=not second_trip)
+            if second_trip:
+                self._move(final)
+        for column, result in enumerate(self.op.results):
+            self.cx[result] = [row[column] for row in self.rows]
+
+    def fold_warp(self) -> list[Row] | None:
+        """The rows folded over all the lanes of a warp, if the chip has an instruction for that."""
+        return None
+
+    def _combine(self, first: Row, second: Row) -> Row:
+        return self.cx.call(self.op.combine, [*first, *second])
+
+    def _combine_lanes(self, own: Row, other: Row) -> Row:
+        if self.kind == "add" and self.dtypes[0].is_float:
+            # Fused with the product that made `own`, the sum would round differently in the two lanes.
+            return self.cx.b.pure("add", self.dtypes[0], (*own, *other), (self.dtypes[0].bits,), "unfused")
+        return self._combine(own, other)
+
+    def _fold_registers(self) -> None:
+        """A few chains, and not a tree: in a chain, every sum of a product is one instruction."""
+        groups = self.spread.groups([bit for bit in self.spread.registers if bit in self.axis])
+        length = min(max(len(groups) * len(groups[0]) // _CHAINS, 2), len(groups[0]))
+        folded = []
+        for group in groups:
+            rows = [self.rows[register] for register in group]
+            rows = [reduce(self._combine, rows[start : start + length]) for start in range(0, len(rows), length)]
+            while len(rows) > 1:
+                rows = list(map(self._combine, rows[::2], rows[1::2]))
+            folded += rows
+        self.rows = folded
+        self.spread = Spread(self.spread.threads, tuple(filter(None, self._kept(self.spread.registers))))
+
+    def _fold_lanes(self, for_all: bool) -> None:
+        """Afterwards the first holder of each row has it. With `for_all`, every lane has all the rows it began with."""
+        cx, b, before = self.cx, self.cx.b, self.spread
+        steps = [1 << i for i, bit in enumerate(before.threads[: self.lanes]) if bit in self.axis]
+        threads, registers = (
+            [*self._kept(before.threads[: self.lanes]), *before.threads[self.lanes :]],
+            before.registers,
+        )
+        if len(steps) == self.lanes and (folded := self.fold_warp()):
+            self.rows, self.spread = folded, Spread(tuple(threads), registers)
+            return
+        # Two lanes can each finish half of their rows. That saves shuffles, unless it takes as many to undo.
+        halving = not for_all or (len(steps) >= 3 and len(registers) >= 2)
+        owners: list[int] = []  # for each register bit that was halved away, lowest first, the lane bit that it became
+        for step in steps:
+            kept = sent = self.rows
+            if halving and registers:
+                upper = b.compare("ne", U32, b.and_(cx.thread, step), 0)
+                pairs = list(zip(self.rows[: len(self.rows) // 2], self.rows[len(self.rows) // 2 :], strict=True))
+                kept = [select_row(cx, upper, high, low, self.dtypes) for low, high in pairs]
+                sent = [select_row(cx, upper, low, high, self.dtypes) for low, high in pairs]
+                threads[log2(step)], registers = registers[-1], registers[:-1]
+                owners.insert(0, step)
+            self.rows = list(map(self._combine_lanes, kept, shuffle_rows(cx, sent, self.dtypes, step, xor=True)))
+        if for_all and (owners or (steps and not self.kind)):  # if the order of operands matters, lanes may disagree
+            first = b.and_(cx.thread, cx.target.lanes - 1 - sum(steps))
+            lanes: list[Operand] = [b.add(first, owner) for owner in span(owners)]
+            self.rows = [row for lane in lanes for row in shuffle_rows(cx, self.rows, self.dtypes, lane)]
+            threads[: self.lanes], registers = self._kept(before.threads[: self.lanes]), before.registers
+        self.spread = Spread(tuple(threads), registers)
+
+    def _readers(self, results: Spread, in_warps: Sequence[int]) -> Spread:
+        """Each holder of a result reads the warps' partial results: all of them, or its share among idle lanes."""
+        threads, partials = list(results.threads), list(in_warps)
+        for i in range(self.lanes):
+            if not threads[i] and 1 << len(partials) > _PARTIALS:
+                threads[i] = partials.pop()
+        return Spread(tuple(threads), (*partials, *results.registers))
+
+    def _dealt(self, results: Spread) -> Spread:
+        """The results, shared out among as many threads as possible."""
+        bits, count = sorted(filter(None, results.threads + results.registers)), len(results.threads)
+        return Spread((*bits, *[0] * count)[:count], tuple(bits[count:]))
+
+    def _move(self, spread: Spread) -> None:
+        self.rows = hand_over(self.cx, self.rows, self.dtypes, self.spread, spread, "a reduction across warps")
+        self.spread = spread
+
+    def _kept(self, bits: Sequence[int]) -> tuple[int, ...]:
+        return tuple(0 if bit in self.axis else bit for bit in bits)
+
+
+@RULES.rule(Reduce)
+def lower_reduce(cx: Lowering, op: Reduce) -> None:
+    Reduction(cx, op).lower()
