@@ -20,6 +20,7 @@ from headrace.language._constants import _unwrap_if_constexpr, constexpr
 
 _DEF = re.compile(r"^[ \t\f]*def\s", re.MULTILINE)
 _UNBOUND = object()
+_INT = frozenset({int})
 
 
 class Source:
@@ -117,13 +118,13 @@ class Source:
                 self.hash = hashlib.sha256("\0".join(reach.facts).encode()).hexdigest()
             return self.hash
 
-    def globals_changed(self) -> list[str]:
-        """The global constants that no longer have the values that went into `cache_key`."""
-        return [
-            name
-            for (name, _), (old, scope) in self.used_global_vals.items()
-            if (new := scope.get(name, _UNBOUND)) is not old and repr(new) != repr(old)
-        ]
+    def globals_changed(self) -> str:
+        """The name of a global constant that has changed since `cache_key` was made, or "". Every launch asks."""
+        if self.used_global_vals:
+            for (name, _), (old, scope) in self.used_global_vals.items():
+                if (new := scope.get(name, _UNBOUND)) is not old and repr(new) != repr(old):
+                    return name
+        return ""
 
     def _outer_values(self) -> Iterator[tuple[str, Mapping[str, Any] | None, Any]]:
         """Each name that may be read from outside the function, the module scope that has it, and its value."""
@@ -208,6 +209,8 @@ class ConstexprFunction(Source):
     """Ordinary Python, which a kernel may call while it is compiled. What it returns is a constant."""
 
     def __call__(self, *args: Any, _semantic: object = None, **kwargs: Any) -> Any:
+        if not kwargs and _INT.issuperset(map(type, args)):  # Launchers call `triton.cdiv` on every launch.
+            return self.fn(*args)
         keywords = {name: _unwrap_if_constexpr(value) for name, value in kwargs.items()}
         return self.fn(*map(_unwrap_if_constexpr, args), **keywords)
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from headrace import ir
 from headrace.ir import CompileError
-from headrace.language._constants import base_type, describe, plain
+from headrace.language._constants import base_type, constexpr_type, describe, plain
 
 TRITON_MAX_TENSOR_NUMEL = 1 << 20
 
@@ -197,7 +197,8 @@ def checked_shape(shape: object) -> ir.Shape:
     for axis, side in enumerate(shape):
         if not isinstance(side, int):
             raise CompileError(
-                f"a shape needs integers known at compile time, but size {axis} is {describe(side)}", hint=CONSTEXPR_HINT
+                f"a shape needs integers known at compile time, but size {axis} is {describe(side)}",
+                hint=CONSTEXPR_HINT,
             )
         if side <= 0 or side & (side - 1):
             raise CompileError(
@@ -237,3 +238,14 @@ def get_int_dtype(bitwidth: int, signed: bool) -> dtype:
     if plain(bitwidth) not in (1, 8, 16, 32, 64):
         raise CompileError(f"there is no integer type of {plain(bitwidth)} bits")
     return _NUMBERS[ir.integer(plain(bitwidth), plain(signed))]
+
+
+def str_to_ty(name: Any, c: object = None) -> Any:
+    """The type that a signature spells as `name`, such as "*fp16". A "constexpr" has the value `c`."""
+    if isinstance(name, tuple):
+        return tuple_type([str_to_ty(each, c) for each in name], getattr(name, "_fields", None))
+    if name.startswith("*"):
+        return pointer_type(str_to_ty(name[1:].removeprefix("k")), const=name.startswith("*k"))
+    if name.startswith("constexpr"):
+        return constexpr_type(c)
+    return int1 if name in ("u1", "B") else dtype_from_ir(ir.dtype_named(name))

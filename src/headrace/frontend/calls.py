@@ -1,0 +1,123 @@
+"""Calls of every kind, and the limits that keep inlining and unrolling finite."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from types import BuiltinFunctionType, FunctionType, MappingProxyType
+from typing import Any
+
+from headrace import ir
+from headrace import language as tl
+from headrace.frontend.python_builtins import MEANINGS, BoundMethod
+from headrace.frontend.source import JitSource
+from headrace.frontend.statements import Frame
+from headrace.ir import CompileError
+from headrace.ir.core import OpT
+from headrace.language._constants import base_value, describe, is_constant, plain, tuple_like
+from headrace.language._trace import Settings, Trace, is_builtin
+
+MAX_CALL_DEPTH = 48
+MAX_UNROLLED_TRIPS = 1 << 14  # of one nest of loops
+MAX_STEPS = 1 << 17  # ops and statements in all
+
+
+class Inliner(Trace):
+    """Builds one kernel, inlining each call where it is met."""
+
+    def __init__(self, ops: list[ir.Op], settings: Settings) -> None:
+        super().__init__(ops, settings)
+        self._depth, self._copies, self._steps = 0, 1, 0
+
+    def add(self, op: OpT) -> OpT:
+        self._steps += 1
+        return super().add(op)
+
+    def spend(self) -> None:
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            raise CompileError(
+                f"the kernel has grown past {MAX_STEPS} operations through unrolling and inlining",
+                hint="use `range` in place of tl.static_range, or less recursion",
+            )
+
+    def unrolling(self, items: Sequence[Any]) -> Iterator[Any]:
+        """`items`, unless this loop and those around it would make too many copies of the body."""
+        outer, trips = self._copies, len(items[: MAX_UNROLLED_TRIPS + 1])
+        if outer * trips > MAX_UNROLLED_TRIPS:
+            raise CompileError(
+                f"unrolling this loop would make more than {MAX_UNROLLED_TRIPS} copies of its body",
+                hint="use `range` in place of tl.static_range",
+            )
+        self._copies *= trips
+        yield from items
+        self._copies = outer
+
+    def call(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any] = MappingProxyType({})) -> Any:
+        if getattr(function, "is_primitive", False):
+            return function(*args, **keywords)
+        if isinstance(function, BoundMethod):
+            return self._inline(function.function, [function.owner, *args], keywords)
+        if isinstance(function, JitSource):
+            return self._inline(function, args, keywords)
+        if not callable(function):
+            raise CompileError(f"{describe(function)} cannot be called")
+        if isinstance(function, (type, BuiltinFunctionType)) and function in MEANINGS:
+            return MEANINGS[function](*args, **keywords)
+        if is_builtin(function) or "_semantic" in _parameters(function if isinstance(function, type) else None):
+            return self._call_builtin(function, args, keywords)
+        if _is_foreign(function) and not is_constant((*args, *keywords.values())):
+            hint = f"use tl.{function.__name__}" if hasattr(tl, function.__name__) else "give it @triton.jit"
+            raise CompileError(f"{describe(function)} is plain Python, so it can be given only constants", hint=hint)
+        return plain(function(*args, **keywords))
+
+    def _call_builtin(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        """A user's builtin is written for Triton, where constants are wrapped and the compiler is passed along."""
+        wanted = _parameters(function)
+        extras = {name: self for name in ("_semantic", "_generator") if name in wanted}
+        return plain(function(*map(_wrapped, args), **{key: _wrapped(arg) for key, arg in keywords.items()}, **extras))
+
+    def to_tensor(self, value: Any) -> tl.tensor:
+        """For users' builtins, which find this on `_semantic`."""
+        return tl.core.to_tensor(value)
+
+    def _inline(self, source: JitSource, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        site = self.location
+        if self._depth >= MAX_CALL_DEPTH:
+            raise CompileError(
+                f"calls are nested more than {MAX_CALL_DEPTH} deep in {source.__name__}",
+                site and dataclasses.replace(site, caller=None),
+                hint="every call is inlined, so a recursion must end on a condition that is known at compile time",
+            )
+        try:
+            bound = source.signature.bind(*args, **keywords)
+        except TypeError as error:
+            raise CompileError(
+                f"wrong arguments for {source.__name__}({', '.join(source.arg_names)}): {error}"
+            ) from None
+        bound.apply_defaults()
+        self._depth += 1
+        result = Frame(self, source, {name: plain(value) for name, value in bound.arguments.items()}, site).run()
+        self._depth, self.location = self._depth - 1, site
+        return result
+
+
+def _parameters(function: Any) -> Mapping[str, Any]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+def _is_foreign(function: Any) -> bool:
+    module = getattr(function, "__module__", None) or "builtins"
+    ours = module.startswith("headrace.") or module == "_operator"
+    return isinstance(function, (FunctionType, BuiltinFunctionType)) and not ours
+
+
+def _wrapped(value: Any) -> Any:
+    if isinstance(value, tuple):
+        items = [_wrapped(item) for item in value]
+        return tuple_like(value, items) if hasattr(value, "_fields") else tl.tuple(items)
+    return value if isinstance(value, (base_value, tl.dtype)) else tl.constexpr(value)

@@ -1,0 +1,270 @@
+"""Evaluating expressions. Constants are computed as Python computes them; tensors append ops as they are combined."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from headrace import language as tl
+from headrace.frontend import python_builtins
+from headrace.frontend.branches import Branch
+from headrace.frontend.source import JitSource, Source
+from headrace.frontend.values import Lost, Scope, at_run_time
+from headrace.ir import CompileError, Location
+from headrace.language._constants import base_value, describe, is_constant, plain
+from headrace.language._tensor import convert, reshaped, tensor
+from headrace.language._trace import is_builtin
+
+if TYPE_CHECKING:
+    from headrace.frontend.calls import Inliner
+
+OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: item in items, ast.NotIn: lambda item, items: item not in items,
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
+    ast.Not: lambda value: ~convert(value, tl.int1) if isinstance(value, tensor) else not value,
+}  # fmt: skip
+
+_REFUSED: dict[type[ast.AST], tuple[str, str | None]] = {
+    ast.Break: ("`break`", "use a `while` loop, with the reason to stop in its condition"),
+    ast.Continue: ("`continue`", "put the rest of the body under an `if`"),
+    ast.FunctionDef: ("a nested function", "define it outside, with @triton.jit"),
+    ast.Lambda: ("`lambda`", "define a function outside, with @triton.jit"),
+    ast.Raise: ("`raise`", "use tl.static_assert or tl.device_assert"),
+    ast.MatMult: ("`@`", "use tl.dot"),
+    ast.Subscript: ("assigning to an item", "make a new value, with tl.where for a tensor"),
+    ast.Attribute: ("assigning to an attribute", None),
+    ast.Starred: ("`*` in this place", None),
+    ast.NamedExpr: ("`:=`", None),
+    ast.Delete: ("`del`", None),
+    ast.Dict: ("a dictionary", None),
+    ast.GeneratorExp: ("a generator", "use a list comprehension"),
+}
+_MAX_EXPONENT = 1 << 12
+
+
+class Expressions:
+    """One inlined call of a function, as far as expressions go: its variables, and where it was called from."""
+
+    def __init__(self, inliner: Inliner, source: JitSource, scope: Scope, caller: Location | None) -> None:
+        self.inliner, self.source, self.scope, self.caller = inliner, source, scope, caller
+
+    def at(self, node: ast.expr | ast.stmt) -> None:
+        """Attribute the ops, or the error, that come next to `node`."""
+        end = node.end_col_offset if node.end_lineno == node.lineno else 1 << 16
+        source = self.source
+        self.inliner.location = Location(
+            source.file, node.lineno, node.col_offset, end or 0, source.__name__, self.caller
+        )
+
+    def fail(self, node: ast.expr | ast.stmt, message: str, hint: str | None = None) -> NoReturn:
+        self.at(node)
+        raise CompileError(message, self.inliner.location, hint)
+
+    def refuse(self, node: ast.expr | ast.stmt, construct: ast.AST | None = None) -> NoReturn:
+        kind = type(construct or node)
+        what, hint = _REFUSED.get(kind, (f"`{kind.__name__.lower()}`", None))
+        self.fail(node, f"{what} is not supported in a kernel", hint)
+
+    def evaluate(self, node: ast.expr) -> Any:
+        return getattr(self, "_evaluate_" + type(node).__name__, self.refuse)(node)
+
+    def _evaluate_Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def _evaluate_Name(self, node: ast.Name) -> Any:
+        name = node.id
+        if name in self.scope:
+            value = self.scope[name]
+            if isinstance(value, Lost):
+                self.fail(node, f"`{name}` has no value here: {value.reason}", "assign it before that")
+            return value
+        outer = self.source.nonlocals() if name in self.source.fn.__code__.co_freevars else self.source.__globals__
+        if name in outer:
+            return self._checked_global(node, outer[name])
+        if name in python_builtins.BY_NAME:
+            return python_builtins.BY_NAME[name]
+        if hasattr(builtins, name):
+            self.fail(node, f"Python's `{name}` is not available in a kernel", f"use tl.{name}" * hasattr(tl, name))
+        self.fail(node, f"`{name}` is not defined")
+
+    def _checked_global(self, node: ast.Name, value: Any) -> Any:
+        """A global variable could change without the kernel being compiled again, so only constants are let in."""
+        if isinstance(value, (ModuleType, Source, tl.constexpr, tl.dtype, type, type(None))) or is_builtin(value):
+            return plain(value)
+        ours = (getattr(value, "__module__", None) or "").startswith("headrace.")
+        if isinstance(value, FunctionType) and not ours:
+            self.fail(node, f"`{node.id}` is a plain Python function", "add @triton.jit or @triton.constexpr_function")
+        if not (ours or callable(value) or os.environ.get("TRITON_ALLOW_NON_CONSTEXPR_GLOBALS") == "1"):
+            hint = f"define it as `{node.id} = tl.constexpr(...)` (an annotation is not enough), or pass it in"
+            self.fail(node, f"a kernel cannot read the global variable `{node.id}`, which is not a constant", hint)
+        return plain(value)
+
+    def _evaluate_Attribute(self, node: ast.Attribute) -> Any:
+        owner = self.evaluate(node.value)
+        self.at(node)
+        return python_builtins.attribute(owner, node.attr)
+
+    def _spread(self, nodes: Iterable[ast.expr]) -> Iterator[Any]:
+        for node in nodes:
+            if not isinstance(node, ast.Starred):
+                yield self.evaluate(node)
+            elif isinstance(items := self.evaluate(node.value), tuple):
+                yield from items
+            else:
+                self.fail(node, f"`*` needs a tuple, but got {describe(items)}")
+
+    def _evaluate_Tuple(self, node: ast.Tuple | ast.List) -> Any:
+        return tuple(self._spread(node.elts))
+
+    _evaluate_List = _evaluate_Tuple
+
+    def _evaluate_ListComp(self, node: ast.ListComp) -> Any:
+        if len(node.generators) != 1:
+            self.fail(node, "a comprehension in a kernel can have only one `for`")
+        (loop,), outer, items = node.generators, self.scope, []
+        over = self.evaluate(loop.iter)
+        self.scope = dict(outer)
+        for item in self.unroll(loop.iter, over):
+            self.bind(loop.target, item)
+            if all(self.evaluate(test) for test in loop.ifs):
+                items.append(self.evaluate(node.elt))
+        self.scope = outer
+        return tuple(items)
+
+    def unroll(self, node: ast.expr, over: Any) -> Iterator[Any]:
+        self.at(node)
+        if not isinstance(over, (tl.range, tuple)):
+            self.fail(node, f"a loop runs over range, tl.range, tl.static_range or a tuple, not over {describe(over)}")
+        return self.inliner.unrolling(over if isinstance(over, tuple) else over.unrolled())
+
+    def bind(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.scope[target.id] = value
+        elif not isinstance(target, (ast.Tuple, ast.List)):
+            self.refuse(target)
+        elif not isinstance(value, tuple) or len(value) != len(target.elts):
+            self.fail(target, f"cannot unpack {describe(value)} into {len(target.elts)} variables")
+        else:
+            for part, item in zip(target.elts, value, strict=True):
+                self.bind(part, item)
+
+    def _evaluate_Slice(self, node: ast.Slice) -> Any:
+        return slice(*(part and self.evaluate(part) for part in (node.lower, node.upper, node.step)))
+
+    def _evaluate_Subscript(self, node: ast.Subscript) -> Any:
+        owner, index = self.evaluate(node.value), self.evaluate(node.slice)
+        self.at(node)
+        if isinstance(owner, base_value) and not isinstance(owner, tensor):
+            return self.inliner.call(python_builtins.attribute(owner, "__getitem__"), [index])
+        if isinstance(owner, tuple) and isinstance(index, base_value):
+            self.fail(node, f"a tuple needs a constant index, but this is {index}", "loop with tl.static_range")
+        return plain(owner[index])
+
+    def _evaluate_JoinedStr(self, node: ast.JoinedStr) -> Any:
+        return "".join(map(self.evaluate, node.values))
+
+    def _evaluate_FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value, style = self.evaluate(node.value), self.evaluate(node.format_spec) if node.format_spec else ""
+        self.at(node)
+        return format(value if node.conversion < 0 else f"{{!{chr(node.conversion)}}}".format(value), style)
+
+    def _evaluate_UnaryOp(self, node: ast.UnaryOp) -> Any:
+        operand = self.evaluate(node.operand)
+        self.at(node)
+        return OPERATORS[type(node.op)](operand)
+
+    def _evaluate_BinOp(self, node: ast.BinOp) -> Any:
+        chain = [node]  # Generated kernels hold sums too long to recurse into.
+        while isinstance(chain[-1].left, ast.BinOp):
+            chain.append(chain[-1].left)
+        value = self.evaluate(chain[-1].left)
+        for link in reversed(chain):
+            value = self.operate(link, link.op, value, self.evaluate(link.right))
+        return value
+
+    def operate(self, node: ast.expr | ast.stmt, op: ast.AST, left: Any, right: Any) -> Any:
+        self.at(node)
+        function = OPERATORS.get(type(op)) or self.refuse(node, op)
+        if isinstance(left, base_value) and not isinstance(left, tensor) and not isinstance(op, (ast.Is, ast.IsNot)):
+            method = python_builtins.attribute(left, f"__{function.__name__.rstrip('_')}__", None)
+            if isinstance(method, python_builtins.BoundMethod):
+                return self.inliner.call(method, [right])
+        if isinstance(op, (ast.Pow, ast.LShift)) and isinstance(left, int) and isinstance(right, int):
+            if right > _MAX_EXPONENT:
+                self.fail(node, f"this constant is far too large: its exponent is {right}")
+        elif isinstance(op, (ast.In, ast.NotIn)) and not is_constant((left, right)):
+            self.fail(node, "`in` works only between constants", "combine comparisons with `|`")
+        return plain(function(left, right))
+
+    def _evaluate_Compare(self, node: ast.Compare) -> Any:
+        left = self.evaluate(node.left)
+        for op, comparator in zip(node.ops, node.comparators, strict=True):
+            right = self.evaluate(comparator)
+            result, left = self.operate(node, op, left, right), right
+            if isinstance(result, tensor) and len(node.ops) > 1:
+                self.fail(node, "a chain of comparisons works only between constants", "write `(a < b) & (b < c)`")
+            if result is False:
+                break
+        return result
+
+    def _evaluate_BoolOp(self, node: ast.BoolOp) -> Any:
+        """A constant that decides the matter ends the evaluation. Tensors are all evaluated, and combined by element."""
+        deciding, combined = isinstance(node.op, ast.Or), None
+        for operand in node.values:
+            value = self.evaluate(operand)
+            self.at(node)
+            if not isinstance(value, tensor):
+                if bool(value) is deciding:
+                    return value
+            elif combined is None:
+                combined = value
+            else:
+                combined = combined.logical_or(value) if deciding else combined.logical_and(value)
+        return value if combined is None else combined
+
+    def condition(self, node: ast.expr) -> tensor | bool:
+        value = self.evaluate(node)
+        value = value.condition if isinstance(value, tl.condition) else value
+        self.at(node)
+        if not isinstance(value, tensor):
+            return bool(value)
+        if value.numel != 1:
+            hint = "choose element by element with tl.where, or reduce it to a scalar"
+            self.fail(node, f"a condition must be a single value, but this is {value}", hint)
+        return convert(reshaped(value, ()), tl.int1)
+
+    def branch_on(self, condition: tensor) -> Branch:
+        return Branch(condition, self.scope, self.inliner.location, self.inliner.ops)
+
+    def _evaluate_IfExp(self, node: ast.IfExp) -> Any:
+        condition = self.condition(node.test)
+        if isinstance(condition, bool):
+            return self.evaluate(node.body if condition else node.orelse)
+        branch, values = self.branch_on(condition), []
+        for block, arm in zip(branch.blocks, (node.body, node.orelse), strict=True):
+            with self.inliner.inside(block):
+                values.append(at_run_time(self.evaluate(arm)))
+        self.at(node)
+        return branch.merge({"the result": (values[0], values[1])})["the result"]
+
+    def _evaluate_Call(self, node: ast.Call, discarded: bool = False) -> Any:
+        function = self.evaluate(node.func)
+        if discarded and (reason := getattr(function, "_must_use_result", None)):
+            self.fail(node, f"the result of {ast.unparse(node.func)} is not being used: {reason}")
+        args = list(self._spread(node.args))
+        keywords = {}
+        for keyword in node.keywords:
+            keywords[keyword.arg or self.fail(node, "`**` is not supported in a kernel")] = self.evaluate(keyword.value)
+        self.at(node)
+        return self.inliner.call(function, args, keywords)

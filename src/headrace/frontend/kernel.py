@@ -1,0 +1,100 @@
+"""Building a kernel: its parameters, then its body, with every failure reported at the user's line."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from headrace import ir
+from headrace import language as tl
+from headrace.frontend.arguments import Aggregate, Argument, Constexpr, Descriptor, Scalar
+from headrace.frontend.calls import Inliner
+from headrace.frontend.source import JitSource
+from headrace.frontend.statements import Frame
+from headrace.ir import CompileError, Location
+from headrace.language._constants import describe, plain
+from headrace.language._dtypes import checked_shape, dtype_from_ir
+from headrace.language._memory import addressable
+from headrace.language._trace import Settings, trace
+
+
+def build(
+    source: JitSource,
+    arguments: Mapping[str, Argument],
+    *,
+    debug: bool = False,
+    default_tf32: bool = True,
+    fp32_default: str | None = None,
+    sanitize_overflow: bool = True,
+    num_warps: int = 4,
+    target: Any = None,
+) -> ir.Kernel:
+    """The tile IR of `source`, specialised to `arguments`.
+
+    `debug` keeps assertions and, with `sanitize_overflow`, checks integer arithmetic. `fp32_default` names the precision
+    of fp32 dots that ask for none. `num_warps` and `target` (with `backend` and `arch`) only answer the kernel's
+    questions about them.
+    """
+    precision = fp32_default or ("tf32" if default_tf32 else "ieee")
+    kernel = ir.Kernel(source.__name__, ir.Block(), Location(source.file, source.line, function=source.__name__))
+    inliner = Inliner(
+        kernel.body.ops, Settings(bool(debug or source.debug), sanitize_overflow, precision, num_warps, target)
+    )
+    inliner.location = kernel.location
+    try:
+        with inliner.active():
+            scope = {}
+            for param in source.params:
+                if param.name not in arguments and not param.has_default:
+                    raise CompileError(f"{source.__name__} was given no value for `{param.name}`")
+                argument = arguments.get(param.name, Constexpr(param.default))
+                scope[param.name] = _receive(kernel, param.name, argument, param.is_const)
+            Frame(inliner, source, scope, None).run()
+    except Exception as fault:
+        error = _as_compile_error(fault)
+        error.location = error.location or inliner.location
+        constants = {name: given.value for name, given in arguments.items() if isinstance(given, Constexpr)}
+        error.context = ", ".join(f"{name}={describe(plain(value))}" for name, value in constants.items())
+        raise error.with_traceback(None) from None
+    return kernel
+
+
+def _as_compile_error(fault: Exception) -> CompileError:
+    """Constants are computed by Python itself, which raises its own errors for the user's mistakes."""
+    if isinstance(fault, CompileError):
+        return fault
+    if isinstance(fault, RecursionError):
+        return CompileError("calls or expressions are nested too deeply here")
+    return CompileError(f"{type(fault).__name__}: {fault}")
+
+
+def _receive(kernel: ir.Kernel, name: str, argument: Argument, const: bool) -> Any:
+    """Add the parameters that `argument` needs, and give the value that the kernel's code sees."""
+    match argument:
+        case Constexpr(value):
+            return plain(value)
+        case Scalar(dtype, divisible_by):
+            param = ir.Value(ir.Tile((), dtype), name=name)
+            kernel.params.append(param)
+            if divisible_by > 1:
+                trace().add(ir.Promise(param, "multiple_of", (divisible_by,)))
+            if const and dtype.pointee:
+                return tl.tensor(param, tl.pointer_type(dtype_from_ir(dtype.pointee), const=True))
+            return tl.tensor(param)
+        case Descriptor(dtype, block_shape, pad_nan):
+            axes = range(len(block_shape))
+            base = _receive(kernel, name, Scalar(ir.pointer_to(dtype), 16), const)
+            extents = tuple(_receive(kernel, f"{name}.extent{axis}", Scalar(ir.I32), False) for axis in axes)
+            stride = Scalar(ir.I64, 16 // dtype.itemsize)
+            strides = tuple(_receive(kernel, f"{name}.stride{axis}", stride, False) for axis in axes[:-1])
+            return tl.tensor_descriptor(addressable(base, name), extents, strides, checked_shape(block_shape), pad_nan)
+        case Aggregate(items, fields):
+            values = [_receive(kernel, f"{name}.{place}", item, const) for place, item in enumerate(items)]
+            return tuple(values) if fields is None else _named_tuple(fields)(*values)
+
+
+@functools.cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple("NamedTuple", fields, rename=True)

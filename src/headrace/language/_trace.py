@@ -1,0 +1,102 @@
+"""The kernel that is being built. The language's functions append to it, and so read like ordinary arithmetic."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from headrace import ir
+from headrace.ir import CompileError
+from headrace.language._constants import describe, plain
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Choice = TypeVar("Choice")
+
+
+class StaticAssertionError(CompileError):
+    """A `tl.static_assert` failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """What a kernel can learn of how it is compiled."""
+
+    debug: bool
+    sanitize_overflow: bool
+    fp32_precision: str
+    num_warps: int
+    target: Any
+
+
+class Trace(ir.Builder):
+    """A builder with the kernel's settings. The front end supplies `call`."""
+
+    def __init__(self, ops: list[ir.Op], settings: Settings) -> None:
+        super().__init__(ops)
+        self.settings = settings
+
+    def call(self, function: Any, args: Sequence[Any]) -> Any:
+        """Inline a call of one of the user's functions."""
+        raise NotImplementedError
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = current.set(self)
+        try:
+            yield
+        finally:
+            current.reset(token)
+
+
+class OutsideKernelError(ir.HeadraceError, ValueError):
+    """A function of the language was called from ordinary Python."""
+
+
+current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def trace(user: str = "a tensor") -> Trace:
+    found = current.get()
+    if found is None:
+        raise OutsideKernelError(f"{user} works only inside a kernel. Did you forget to add @triton.jit ?")
+    return found
+
+
+def builtin(function: Function) -> Function:
+    """Let kernels call a Python function. It is given constants as `constexpr`, and `_semantic` if it asks for that."""
+    function.__triton_builtin__ = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_builtin(function: object) -> bool:
+    return getattr(function, "__triton_builtin__", False)
+
+
+def primitive(function: Function) -> Function:
+    """Declare a function of the language. It sees plain values, and users' builtins may pass it `_semantic`."""
+    name = f"tl.{function.__name__}"
+
+    @functools.wraps(function)
+    def call(*args: Any, _semantic: object = None, _generator: object = None, **kwargs: Any) -> Any:
+        trace(name)
+        return function(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
+
+    signature = inspect.signature(function)
+    semantic = inspect.Parameter("_semantic", inspect.Parameter.KEYWORD_ONLY, default=None)
+    call.__dict__.update(
+        __signature__=signature.replace(parameters=[*signature.parameters.values(), semantic]), is_primitive=True
+    )
+    return builtin(call)  # type: ignore[return-value]
+
+
+def choose(keyword: str, given: object, meanings: dict[Any, Choice]) -> Choice:
+    """The meaning of an argument that has a few fixed spellings."""
+    if isinstance(given, (str, type(None))) and given in meanings:
+        return meanings[given]
+    spellings = ", ".join(repr(spelling) for spelling in meanings if spelling)
+    raise CompileError(f"{keyword} must be one of {spellings}, but is {describe(given)}")
