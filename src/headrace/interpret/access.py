@@ -115,7 +115,13 @@ def _box(
 def _load_box(op: ir.LoadBox, launch: Launch) -> Function:
     tile = op.result.type
     padding = number(math.nan if op.pad_nan and tile.dtype.is_float else 0, tile.dtype)
-    return lambda *box: _read(launch.memory, *_box(tile, *box), padding)
+
+    def load(base: Array, extents: Positions, strides: Positions, origin: Positions, rows: Array, when: Array) -> Array:
+        if when is not None and not when:
+            return padding
+        return _read(launch.memory, *_box(tile, base, extents, strides, origin, rows), padding)
+
+    return load
 
 
 @rule.register
