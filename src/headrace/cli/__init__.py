@@ -1,0 +1,38 @@
+"""The `headrace` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import headrace
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("headrace", description="A GPU compiler for unmodified Triton kernels.")
+    parser.add_argument("--version", action="version", version=f"headrace {headrace.release}")
+    commands = parser.add_subparsers(dest="command", metavar="command", required=True)
+    commands.add_parser("run", help="run a Python program in which `import triton` gives Headrace")
+    demo = commands.add_parser("demo", help="compile a pipelined matrix product, run it and check it")
+    demo.add_argument("--simulate", action="store_true", help="use the simulator even if there is a GPU")
+    cache = commands.add_parser("cache", help="show or clear the disk cache")
+    cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    commands.add_parser("doctor", help="say what is installed, and what is missing")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Each command is a module of this package, with a `main` that takes its options."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"]:  # all that follows belongs to the program
+        return import_module("headrace.cli.run").main(words[1:])
+    options = vars(_parser().parse_args(words))
+    from headrace.ir import HeadraceError
+
+    try:
+        return import_module(f"headrace.cli.{options.pop('command')}").main(**options)
+    except HeadraceError as error:
+        print(f"headrace: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,78 @@
+"""`headrace doctor`: what Headrace finds on this machine, and what to do about anything that it does not."""
+
+from __future__ import annotations
+
+import platform
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from ctypes import c_int
+
+import numpy as np
+
+import headrace
+import headrace.language as tl
+from headrace.backends.nvidia.assembler import find_ptxas
+from headrace.ir import HeadraceError
+from headrace.language.extra import libdevice
+from headrace.runtime import cuda, knobs, store
+from headrace.runtime.buffers import DeviceArray
+
+
+def _assembler() -> str:
+    path = find_ptxas()
+    banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=True).stdout
+    return f"{''.join(re.findall(r'V([0-9.]+)', banner))} at {path}"
+
+
+def _gpus() -> str:
+    try:
+        driver = cuda.driver()
+    except HeadraceError as absent:
+        return f"none, so only host arrays can run ({absent})"
+    major, minor = divmod(driver.get(c_int, "cuDriverGetVersion"), 1000)
+    if major < 13:
+        raise HeadraceError(f"the driver is for CUDA {major}.{minor // 10}: install release 580 or later")
+    names = ", ".join(f"{device.name} ({device.target.name})" for device in driver.devices)
+    return f"{names}; driver for CUDA {major}.{minor // 10}"
+
+
+def _cache() -> str:
+    store.directory().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=store.directory()):
+        return f"{len(store.files())} files in {store.directory()}"
+
+
+@headrace.jit
+def _tanh(x):  # type: ignore[no-untyped-def]
+    at = x + tl.arange(0, 32)
+    tl.store(at, libdevice.tanh(tl.load(at)))
+
+
+def _trial() -> str:
+    """A kernel that needs libdevice, and so NVRTC, as well as the assembler."""
+    x = np.linspace(-2, 2, 32, dtype=np.float32)
+    array = DeviceArray.of(x) if cuda.is_available() else x.copy()
+    kernel = _tanh[(1,)](array)
+    if not np.allclose(array.numpy() if isinstance(array, DeviceArray) else array, np.tanh(x), atol=1e-6):
+        raise HeadraceError("a small kernel gave a wrong result")
+    host = "in the interpreter" if knobs.runtime.interpret else "in the simulator"
+    where = "on the GPU" if cuda.is_available() else host
+    return f"compiled for {kernel.target.name} ({kernel.n_regs} registers), and right {where}"
+
+
+_CHECKS: dict[str, Callable[[], str]] = {"ptxas": _assembler, "GPU": _gpus, "cache": _cache, "trial": _trial}
+
+
+def main() -> int:
+    print(f"Headrace {headrace.release}, standing in for Triton {headrace.__version__}, on Python", end=" ")
+    print(platform.python_version())
+    faults = 0
+    for name, check in _CHECKS.items():
+        try:
+            print(f"  ok     {name:6} {check()}")
+        except (HeadraceError, OSError, subprocess.CalledProcessError) as fault:
+            print(f"  FAULT  {name:6} {fault}")
+            faults += 1
+    return 1 if faults else 0

@@ -1,0 +1,19 @@
+"""`triton.compiler.compiler`, and the names that `triton.compiler` borrows from it."""
+
+from headrace.compat.backends import BaseBackend
+from headrace.runtime import driver
+from headrace.runtime.errors import CompilationError
+from headrace.runtime.kernel import CompiledKernel, GPUTarget, LazyDict, compile
+from headrace.runtime.source import ASTSource
+
+__all__ = ["ASTSource", "CompilationError", "CompiledKernel", "LazyDict", "compile", "make_backend", "max_shared_mem"]
+
+
+def make_backend(target: GPUTarget) -> BaseBackend:
+    if not BaseBackend.supports_target(target):
+        raise RuntimeError(f"Headrace has no backend {target.backend!r}")
+    return BaseBackend(target)
+
+
+def max_shared_mem(device: int) -> int:
+    return driver.active.utils.get_device_properties(device)["max_shared_mem"]

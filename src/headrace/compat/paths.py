@@ -1,0 +1,138 @@
+"""Triton's names and module paths, served lazily under `headrace` and, after `install()`, under `triton`.
+
+`triton.X` is always the very module that `headrace.X` is. Where Triton has a path that Headrace has no use for,
+`MODULES` names the module that stands there. Where a package of ours has the name of one of Triton's, as `compiler`
+and `backends` do, `NAMES` lends it Triton's attributes from outside, so that the compiler need not know of them.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+TYPE_CHECKING = False  # `typing` takes longer to import than all else here
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from importlib.metadata import Distribution, DistributionFinder
+    from typing import Any
+
+MODULES = {
+    "headrace.backends.compiler": "headrace.compat.backends",
+    "headrace.backends.driver": "headrace.compat.backends",
+    "headrace.backends.nvidia.compiler": "headrace.compat.backends",
+    "headrace.backends.nvidia.driver": "headrace.compat.backends",
+    "headrace.compiler.compiler": "headrace.compat.compiler",
+    "headrace.compiler.errors": "headrace.runtime.errors",
+    "headrace.errors": "headrace.runtime.errors",
+    "headrace.knobs": "headrace.runtime.knobs",
+    "headrace.runtime._allocation": "headrace.runtime.scratch",
+    "headrace.runtime.cache": "headrace.compat.cache",
+    "headrace.runtime.interpreter": "headrace.compat.interpreter",
+    "headrace.testing": "headrace.runtime.testing",
+    "headrace.tools": "headrace.compat.tools",
+    "headrace.tools.tensor_descriptor": "headrace.runtime.descriptor",
+}
+
+
+def _from(module: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), "headrace." + module)
+
+
+_KERNELS = {
+    **_from("runtime.arrays", "MockTensor TensorWrapper reinterpret"),
+    **_from("runtime.autotuner", "Config autotune heuristics"),
+    **_from("runtime.errors", "InterpreterError OutOfResources"),
+    **_from("runtime.jit", "JITFunction KernelInterface"),
+}
+NAMES = {
+    "headrace": {
+        **_KERNELS,
+        **_from("language.core", "must_use_result"),
+        **_from("runtime.errors", "CompilationError TritonError"),
+        **_from("runtime.jit", "cdiv constexpr_function jit next_power_of_2"),
+        **_from("runtime.kernel", "compile"),
+        **_from("runtime.scratch", "set_allocator"),
+    },
+    "headrace.backends": _from("compat.backends", "Backend BaseBackend DriverBase backends"),
+    "headrace.backends.nvidia": {},
+    "headrace.compiler": _from(
+        "compat.compiler", "ASTSource CompilationError CompiledKernel LazyDict compile make_backend max_shared_mem"
+    ),
+    "headrace.runtime": {**_KERNELS, **_from("runtime.autotuner", "Autotuner Heuristics")},
+}
+
+
+class _Package(ModuleType):
+    """A package whose borrowed names and submodules appear when they are asked for."""
+
+    def __getattr__(self, name: str) -> Any:
+        path = f"{self.__name__}.{name}"
+        if home := NAMES[self.__name__].get(name):
+            value = getattr(import_module(home), name)
+        elif path in MODULES or (not name.startswith("_") and PathFinder.find_spec(path, self.__path__)):
+            value = import_module(path)
+        else:
+            raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
+        setattr(self, name, value)
+        return value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(value) is ModuleType and value.__name__ in NAMES:  # Python is binding a subpackage to its parent
+            value.__class__ = _Package
+        super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *NAMES[self.__name__]})
+
+
+class _Aliases:
+    """Finds and loads the modules that are other modules."""
+
+    installed = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        root, dot, rest = name.partition(".")
+        real = MODULES.get(name)
+        if root == "triton" and self.installed:
+            real = "headrace" + dot + rest
+            if real not in sys.modules and not import_module("importlib.util").find_spec(real):
+                return None
+        return ModuleSpec(name, self, loader_state=real) if real else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        assert placeholder.__spec__ is not None
+        sys.modules[placeholder.__name__] = import_module(placeholder.__spec__.loader_state)
+
+    def find_distributions(self, context: DistributionFinder.Context) -> Iterator[Distribution]:
+        """Libraries also ask `importlib.metadata` which Triton they have."""
+        if self.installed and context.name == "triton":
+            yield import_module("headrace.compat.distribution").TritonDistribution()
+
+
+_aliases = _Aliases()
+
+
+def serve() -> None:
+    """Offer Triton's names and paths under `headrace`."""
+    sys.modules["headrace"].__class__ = _Package
+    sys.meta_path.insert(0, _aliases)
+
+
+def install() -> None:
+    """Make `import triton`, and every path below it, give Headrace: in this process and in those that it starts."""
+    headrace = sys.modules["headrace"]
+    if sys.modules.setdefault("triton", headrace) is not headrace:
+        raise RuntimeError("Triton is already imported: call headrace.install() earlier, or use `headrace run`")
+    _aliases.installed = True
+    shim = os.path.join(os.path.dirname(os.path.abspath(__file__)), "shim")
+    if shim not in sys.path:
+        sys.path.insert(0, shim)  # multiprocessing and Inductor hand this list to their workers
+    inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    if shim not in inherited:
+        os.environ["PYTHONPATH"] = os.pathsep.join([shim, *inherited])

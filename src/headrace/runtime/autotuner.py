@@ -1,0 +1,353 @@
+"""Decorators that choose some of a kernel's arguments: by timing, or by rule."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import math
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import Any
+
+from headrace.runtime import cuda, knobs, store, testing
+from headrace.runtime.arguments import LOCAL, spell
+from headrace.runtime.errors import AutotunerError, CompileTimeAssertionFailure, OutOfResources, PTXASError
+from headrace.runtime.jit import JITFunction, KernelInterface
+from headrace.runtime.kernel import CompiledKernel
+from headrace.runtime.placement import Placement
+
+__all__ = ["Autotuner", "Config", "Heuristics", "OutOfResources", "PTXASError", "autotune", "heuristics"]
+
+Hook = Callable[..., object]
+
+_UNUSABLE = OutOfResources, CompileTimeAssertionFailure, PTXASError
+_QUANTILES = 0.5, 0.2, 0.8
+_NEVER = [math.inf] * len(_QUANTILES)
+_dtype_name = cache(str)
+
+
+@dataclass(eq=False)
+class Config:
+    """One candidate: values for some of the kernel's parameters, and options. `pre_hook` is given all the arguments."""
+
+    kwargs: dict[str, Any]
+    num_warps: int = 4
+    num_stages: int = 3
+    num_ctas: int = 1
+    maxnreg: int | None = None
+    pre_hook: Hook | None = None
+    ir_override: None = None
+
+    def all_kwargs(self) -> dict[str, Any]:
+        merged = {**self.kwargs}
+        for name in ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override"):
+            if (value := getattr(self, name)) is not None:
+                merged[name] = value
+        return merged
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and (self.all_kwargs(), self.pre_hook) == (other.all_kwargs(), other.pre_hook)
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.all_kwargs().items()), self.pre_hook))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}: {value}" for name, value in self.all_kwargs().items())
+
+
+class Autotuner(KernelInterface[Any]):
+    """Times each configuration once for each value of the key, and launches the fastest from then on.
+
+    The simulator's speed says nothing of a GPU's, so for host arrays the choice is the first one that compiles.
+    """
+
+    def __init__(
+        self,
+        fn: Any,
+        arg_names: Sequence[str],
+        configs: Sequence[Config] | None,
+        key: Sequence[str],
+        reset_to_zero: Iterable[str] | None,
+        restore_value: Iterable[str] | None,
+        pre_hook: Hook | None = None,
+        post_hook: Hook | None = None,
+        prune_configs_by: Mapping[str, Any] | None = None,
+        warmup: float | None = None,
+        rep: float | None = None,
+        use_cuda_graph: bool = False,
+        do_bench: Callable[..., Any] | None = None,
+        cache_results: bool = False,
+    ) -> None:
+        self.fn, self.arg_names, self.keys, self.configs = fn, arg_names, key, configs or [Config({})]
+        self.base_fn = fn
+        while not inspect.isfunction(self.base_fn):
+            self.base_fn = self.base_fn.fn
+        self.cache: dict[tuple[Any, ...], Config] = {}
+        self.cache_results = cache_results or knobs.autotuning.cache
+        self._nargs: dict[int, Any] = {}
+
+        self.reset_to_zero, self.restore_value = list(reset_to_zero or ()), list(restore_value or ())
+        self.restore_copies: dict[str, Any] = {}
+        self.user_defined_pre_hook, self.user_defined_post_hook = bool(pre_hook), bool(post_hook)
+        self.pre_hook, self.post_hook = pre_hook or self._reset_and_save, post_hook or self._restore
+
+        pruning = prune_configs_by or {}
+        self.early_config_prune, self.perf_model = pruning.get("early_config_prune"), pruning.get("perf_model")
+        self.configs_top_k = pruning.get("top_k", 1.0)
+
+        self.num_warmups, self.num_reps, self.use_cuda_graph, self._do_bench = warmup, rep, use_cuda_graph, do_bench
+        if warmup is not None or rep is not None or use_cuda_graph:
+            warnings.warn("warmup, rep and use_cuda_graph are deprecated: pass do_bench", DeprecationWarning, 2)
+
+    @property
+    def nargs(self) -> Any:
+        """The positional arguments of this thread's launch, by name."""
+        return self._nargs.get(threading.get_ident())
+
+    @nargs.setter
+    def nargs(self, named: dict[str, Any] | None) -> None:
+        self._nargs[threading.get_ident()] = named
+
+    @cached_property
+    def do_bench(self) -> Callable[..., Any]:
+        if self._do_bench:
+            return self._do_bench
+        rep = 30 if self.num_reps is None else self.num_reps
+        if self.use_cuda_graph:
+            return partial(testing.do_bench_cudagraph, rep=rep)
+        return partial(testing.do_bench, warmup=5 if self.num_warmups is None else self.num_warmups, rep=rep)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        self.nargs = named = dict(zip(self.arg_names, args, strict=False))
+        try:
+            config = self.configs[0]
+            if len(self.configs) > 1:
+                given = named | {name: value for name, value in kwargs.items() if name in self.arg_names}
+                dtypes = [_dtype_name(value.dtype) for value in given.values() if hasattr(value, "dtype")]
+                key = (*[given[name] for name in self.keys if name in given], *dtypes)
+                if key not in self.cache:
+                    self._tune(key, args, kwargs)
+                config = self.cache[key]
+            self.best_config, chosen = config, config.all_kwargs()
+            if config.pre_hook:
+                config.pre_hook({**named, **kwargs, **chosen})
+            return self.fn.run(*args, **kwargs, **chosen)
+        finally:
+            self.nargs = None
+
+    def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        try:
+            return [self.fn.warmup(*args, **kwargs, **config.all_kwargs()) for config in self.prune_configs(kwargs)]
+        finally:
+            self.nargs = None
+
+    def prune_configs(self, kwargs: Mapping[str, Any]) -> list[Config]:
+        configs, named = list(self.configs), self.nargs
+        if self.early_config_prune and not (configs := list(self.early_config_prune(configs, named, **kwargs) or ())):
+            raise AutotunerError(f"{self.base_fn.__name__}: No valid autotuner configs after pruning")
+        if model := self.perf_model:
+            keep = self.configs_top_k
+            if isinstance(keep, float) and keep <= 1:
+                keep = max(int(len(self.configs) * keep), 1)
+            if not isinstance(keep, int):
+                raise TypeError(f"top_k must be a number of configurations or a share of at most 1.0, not {keep!r}")
+            if len(configs) > keep:
+                configs = sorted(configs, key=lambda config: model(**named, **kwargs, **config.all_kwargs()))[:keep]
+        return configs
+
+    def _tune(self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        # One kernel at a time: timings must not disturb each other, and hooks keep state in the autotuner.
+        with testing.timing:
+            if key in self.cache:
+                return
+            started = time.perf_counter()
+            configs = self.prune_configs(kwargs)
+            if twice := sorted({name for config in configs for name in config.kwargs if name in kwargs}):
+                raise ValueError(f"Conflicting meta-parameters: {', '.join(twice)} are both tuned and given")
+            _, where = self._specialize(configs[0], args, kwargs)
+            on_host = where.device is None if where else not cuda.is_available()
+            if len(configs) == 1 or (on_host and not self._do_bench):
+                best = next((config for config in configs if self._compiles(config, args, kwargs)), configs[0])
+                self.configs_timings: dict[Config, Any] = {}
+            else:
+                timings = self._timings(key, configs, args, kwargs, where)
+                self.configs_timings = dict(zip(configs, timings, strict=True))
+                best = configs[timings.index(min(timings))]
+            self.pre_hook(self._arguments(best, args, kwargs), reset_only=True)
+            self.cache[key], self.bench_time = best, time.perf_counter() - started
+        if knobs.autotuning.print:
+            print(f"Autotuning {self.base_fn.__name__} for {key} took {self.bench_time:.2f} s and chose {best}")
+
+    def _timings(
+        self, key: object, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any], where: Placement | None
+    ) -> list[Any]:
+        from headrace.runtime.workers import precompile
+
+        entry = self._entry(key, configs, where)
+        if entry and (stored := store.read("tuning", entry)):
+            return json.loads(stored)
+        on_gpu = where and where.device
+        kernels = [self._specialize(config, args, kwargs)[0] if on_gpu else None for config in configs]
+        with _Progress(self.base_fn.__name__, 2 * len(configs)) as progress:
+            precompile([kernel for kernel in kernels if kernel], progress.advance)
+            seen: dict[object, Any] = {}
+            timings = []
+            for config, kernel in zip(configs, kernels, strict=True):
+                twin = _behaviour(config, kernel)
+                if twin not in seen:
+                    seen[twin] = self._bench(*args, config=config, **kwargs)
+                timings.append(seen[twin])
+                progress.advance()
+        timings = [list(map(float, timing)) if isinstance(timing, Iterable) else [float(timing)] for timing in timings]
+        if entry:
+            store.write("tuning", entry, json.dumps(timings).encode())
+        return timings
+
+    def _entry(self, key: object, configs: list[Config], where: Placement | None) -> str | None:
+        """Where the disk cache keeps these timings, if it does."""
+        function, spelling = self.fn, spell([key, [config.all_kwargs() for config in configs]])
+        while not isinstance(function, JITFunction) and hasattr(function, "fn"):
+            function = function.fn
+        if not (self.cache_results and where and where.device) or LOCAL in spelling:
+            return None
+        return store.key(store.fingerprint(), function.cache_key, where.device.name, spelling)
+
+    def _arguments(self, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()}
+
+    def _specialize(
+        self, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[CompiledKernel | None, Placement | None]:
+        """What a configuration would launch, and where, unless somebody's own wrapper is in the way."""
+        inner = self.fn
+        while isinstance(inner, Heuristics):
+            inner = inner.fn
+        if not isinstance(inner, JITFunction):
+            return None, None
+        if config.pre_hook:
+            config.pre_hook(self._arguments(config, args, kwargs))
+        given = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+        return self.fn.specialize(*args, **given, **config.all_kwargs())
+
+    def _compiles(self, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        if config.pre_hook:
+            config.pre_hook(self._arguments(config, args, kwargs))
+        with contextlib.suppress(*_UNUSABLE):
+            self.fn.run(*args, **{**kwargs, "warmup": True}, **config.all_kwargs())
+            return True
+        return False
+
+    def _bench(self, *args: Any, config: Config, **kwargs: Any) -> Any:
+        arguments, keywords = self._arguments(config, args, kwargs), {**kwargs, **config.all_kwargs()}
+
+        def launch() -> None:
+            if config.pre_hook:
+                config.pre_hook(arguments)
+            self.pre_hook(arguments)
+            try:
+                self.fn.run(*args, **keywords)
+            except Exception as error:
+                self.post_hook(arguments, exception=error)
+                raise
+            self.post_hook(arguments, exception=None)
+
+        try:
+            return self.do_bench(launch, quantiles=_QUANTILES)
+        except _UNUSABLE:
+            return _NEVER
+
+    def _reset_and_save(self, arguments: Mapping[str, Any], reset_only: bool = False) -> None:
+        for name in self.reset_to_zero:
+            if (array := arguments[name]) is not None:
+                array.zero_() if hasattr(array, "zero_") else array.fill(0)
+        if not reset_only:
+            arrays = {name: arguments[name] for name in self.restore_value if arguments[name] is not None}
+            self.restore_copies = {name: a.clone() if hasattr(a, "clone") else a.copy() for name, a in arrays.items()}
+
+    def _restore(self, arguments: Mapping[str, Any], exception: Exception | None) -> None:
+        for name, saved in self.restore_copies.items():
+            if hasattr(saved, "copy_"):
+                arguments[name].copy_(saved)
+            else:
+                arguments[name][...] = saved
+        self.restore_copies = {}
+
+
+def _behaviour(config: Config, kernel: CompiledKernel | None) -> object:
+    """Equal for configurations that launch the same code in the same way, as those that differ in an unused hint do."""
+    with contextlib.suppress(*_UNUSABLE):
+        if kernel and not config.pre_hook:
+            return spell(config.kwargs), kernel.plan, kernel.asm["ptx"]
+    return id(config)
+
+
+class _Progress:
+    """One line on a terminal, which is rubbed out afterwards."""
+
+    def __init__(self, name: str, steps: int) -> None:
+        self._name, self._steps, self._done = name, steps, 0
+
+    def __enter__(self) -> _Progress:
+        return self
+
+    def advance(self) -> None:
+        self._done += 1
+        self._show(f"autotuning {self._name}: {self._done / self._steps:.0%}")
+
+    def __exit__(self, *exception: object) -> None:
+        self._show("")
+
+    def _show(self, text: str) -> None:
+        if sys.stderr and sys.stderr.isatty():
+            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def autotune(
+    configs: Sequence[Config] | None,
+    key: Sequence[str],
+    prune_configs_by: Mapping[str, Any] | None = None,
+    reset_to_zero: Iterable[str] | None = None,
+    restore_value: Iterable[str] | None = None,
+    pre_hook: Hook | None = None,
+    post_hook: Hook | None = None,
+    warmup: float | None = None,
+    rep: float | None = None,
+    use_cuda_graph: bool = False,
+    do_bench: Callable[..., Any] | None = None,
+    cache_results: bool = False,
+) -> Callable[[Any], Autotuner]:
+    """Choose among `configs` anew whenever an argument named in `key`, or the dtype of any, is new.
+
+    Timing runs the kernel many times: name the arrays that it accumulates into in `reset_to_zero` or `restore_value`.
+    """
+    rest: Any = pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results
+    return lambda fn: Autotuner(fn, fn.arg_names, configs, key, reset_to_zero, restore_value, *rest)
+
+
+class Heuristics(KernelInterface[Any]):
+    def __init__(self, fn: Any, arg_names: Sequence[str], values: Mapping[str, Callable[..., Any]]) -> None:
+        self.fn, self.arg_names, self.values = fn, arg_names, values
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn.run(*args, **self._completed(args, kwargs))
+
+    def specialize(self, /, *args: Any, **kwargs: Any) -> tuple[CompiledKernel | None, Placement]:
+        return self.fn.specialize(*args, **self._completed(args, kwargs))
+
+    def _completed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        known = dict(zip(self.arg_names, args, strict=False), **kwargs)
+        for name, rule in self.values.items():
+            known[name] = kwargs[name] = rule(known)
+        return kwargs
+
+
+def heuristics(values: Mapping[str, Callable[..., Any]]) -> Callable[[Any], Heuristics]:
+    """Work some arguments out from the others. Each function is given a dict of those, and of the earlier results."""
+    return lambda fn: Heuristics(fn, fn.arg_names, values)

@@ -1,0 +1,97 @@
+"""What programs ask about the machine, as `triton.runtime.driver.active`. With no GPU, the simulator answers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from headrace.runtime import cuda, knobs, testing
+from headrace.runtime.kernel import GPUTarget
+from headrace.targets import target_named
+
+_ATTRIBUTES = {
+    "max_shared_mem": cuda.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+    "max_num_regs": cuda.CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK,
+    "multiprocessor_count": cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+    "warpSize": cuda.CU_DEVICE_ATTRIBUTE_WARP_SIZE,
+    "sm_clock_rate": cuda.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
+    "mem_clock_rate": cuda.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+    "mem_bus_width": cuda.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+}
+_SIMULATED_MULTIPROCESSORS = 4  # persistent kernels size their grids by it
+
+
+class Driver:
+    @property
+    def utils(self) -> Driver:
+        return self
+
+    @staticmethod
+    def is_active() -> bool:
+        return cuda.is_available()
+
+    def get_current_target(self) -> GPUTarget:
+        """With no GPU the backend is "cpu": told "cuda", libraries go on to call `torch.cuda`."""
+        if cuda.is_available():
+            return GPUTarget("cuda", cuda.device().arch, 32)
+        simulated = target_named(knobs.runtime.target)
+        return GPUTarget("cpu", simulated.arch, simulated.lanes)
+
+    def get_current_device(self) -> int:
+        return cuda.device().index if cuda.is_available() else 0
+
+    def set_current_device(self, index: int) -> None:
+        self.get_device_interface().set_device(index)
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        return cuda.stream_finder()(cuda.device(device).index) if cuda.is_available() else 0
+
+    def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
+        return divmod(cuda.device(device).arch if cuda.is_available() else target_named(knobs.runtime.target).arch, 10)
+
+    def get_device_properties(self, device: int | None = None) -> dict[str, int]:
+        if cuda.is_available():
+            return {name: cuda.device(device).attribute(which) for name, which in _ATTRIBUTES.items()}
+        simulated = target_named(knobs.runtime.target)
+        return {
+            "max_shared_mem": simulated.shared_bytes,
+            "max_num_regs": simulated.registers,
+            "multiprocessor_count": _SIMULATED_MULTIPROCESSORS,
+            "warpSize": simulated.lanes,
+        }
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return testing.do_bench
+
+    def get_active_torch_device(self) -> Any:
+        import torch
+
+        return torch.device("cuda", self.get_current_device()) if cuda.is_available() else torch.device("cpu")
+
+    def get_device_interface(self) -> Any:
+        import torch
+
+        return torch.cuda if cuda.is_available() else torch.cpu
+
+    def get_empty_cache_for_benchmark(self) -> Any:
+        import torch
+
+        return torch.empty(testing.FLUSH_BYTES, dtype=torch.int8, device=self.get_active_torch_device())
+
+    def clear_cache(self, cache: Any) -> None:
+        cache.zero_()
+
+
+default = active = Driver()
+driver = sys.modules[__name__]  # in Triton, one name is both this module and an object in it
+
+
+def set_active(chosen: Driver) -> None:
+    """Change who answers these questions. Where a kernel runs still follows from its arrays."""
+    global active
+    active = chosen
+
+
+def reset_active() -> None:
+    set_active(default)

@@ -1,0 +1,320 @@
+"""One specialisation of a jit function, for one chip."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import namedtuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from headrace import frontend, ir
+from headrace.backends.nvidia.assembler import Binary
+from headrace.frontend import Aggregate, Argument, Constexpr, Descriptor, Scalar
+from headrace.ir.plan import Guard, LaunchPlan
+from headrace.runtime import code, cuda, host, knobs, launcher, placement, store
+from headrace.runtime.arguments import CONSTANT, DIVISOR, LOCAL, Binding, Declared, Parameter, spell
+from headrace.runtime.dispatch import Dispatcher
+from headrace.runtime.errors import ArgumentTypeError, LaunchError
+from headrace.runtime.launcher import Engine, Launcher
+from headrace.runtime.options import LaunchOptions
+from headrace.runtime.placement import Placement
+from headrace.runtime.source import ASTSource
+from headrace.targets import Target, target_named
+
+
+@dataclass(frozen=True)
+class GPUTarget:
+    backend: str
+    arch: int | str
+    warp_size: int = 32
+
+    @classmethod
+    def of(cls, target: Target) -> GPUTarget:
+        return cls(target.vendor, target.arch, target.lanes)
+
+
+def target_for(target: GPUTarget | Target | str | None) -> Target:
+    if isinstance(target, Target):
+        return target
+    if isinstance(target, str):
+        return target_named(target)
+    if target is None:
+        return placement.by_default().target
+    if not isinstance(target, GPUTarget):
+        raise ArgumentTypeError(f"a target is a GPUTarget or a name such as 'sm_90', not {target!r}")
+    return target_named(f"sm_{target.arch}" if target.backend in ("cuda", "cpu") else str(target.arch))
+
+
+KernelMetadata: Any = namedtuple(  # type: ignore[misc]
+    "KernelMetadata",
+    ["name", "hash", "target", "shared", "threads", "cluster_dims", "global_scratch_size"]
+    + [field.name for field in dataclasses.fields(LaunchOptions)],
+)
+
+
+class LazyDict:
+    """What a launch hook is told. The kernel's own `launch_metadata` function is called only if the hook asks."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.data = data
+        self.extras: list[tuple[Callable[..., Mapping[str, Any]], Sequence[Any]]] = []
+
+    def add(self, function: Callable[..., Mapping[str, Any]], args: Sequence[Any]) -> None:
+        self.extras.append((function, args))
+
+    def get(self) -> dict[str, Any]:
+        while self.extras:
+            function, args = self.extras.pop(0)
+            self.data = {**self.data, **function(*args)}
+        return self.data
+
+
+class _Forms(Mapping[str, Any]):
+    """A kernel at each step of its way. "ttir" and "ttgir" also work, and give Headrace's IRs of those steps."""
+
+    def __init__(self, kernel: CompiledKernel) -> None:
+        self._kernel = kernel
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "cubin":
+            return self._kernel.binary.cubin
+        return self._kernel.code.texts[{"ttir": "tile", "ttgir": "scheduled"}.get(name, name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._kernel.code.texts, "cubin"])
+
+    def __len__(self) -> int:
+        return len(self._kernel.code.texts) + 1
+
+
+class CompiledKernel:
+    """Each step is taken when its result is first needed: the interpreter needs no code, and the simulator no cubin."""
+
+    def __init__(
+        self, src: ASTSource, target: Target, options: LaunchOptions, refused: frozenset[Guard] = frozenset()
+    ) -> None:
+        self.src, self.target, self.options, self.refused = src, target, options, refused
+        arguments = spell(src.arguments)
+        self.is_portable = LOCAL not in arguments
+        self.hash = store.key(
+            store.fingerprint(), src.fn.cache_key, src.name, arguments, target, options, sorted(map(repr, refused))
+        )
+        self.function: int | None = None
+        self._functions: dict[cuda.Device, int] = {}
+        self._launchers: dict[object, Launcher] = {}
+        self._variants: dict[frozenset[Guard], CompiledKernel] = {}
+
+    def __repr__(self) -> str:
+        return f"<CompiledKernel {self.src.name} for {self.target.name}>"
+
+    # The steps.
+
+    def build(self) -> ir.Kernel:
+        """The kernel as tile IR."""
+        options = self.options
+        with code.compiling:
+            kernel = frontend.build(
+                self.src.fn,
+                self.src.arguments,
+                debug=options.debug,
+                sanitize_overflow=options.sanitize_overflow,
+                fp32_default=options.default_dot_input_precision,
+                num_warps=options.num_warps,
+                target=GPUTarget.of(self.target),
+            )
+        kernel.name = self.src.name
+        return kernel
+
+    @property
+    def code(self) -> code.Code:
+        if "_code" not in vars(self):  # not a cached_property, whose lock in Python 3.11 all instances share
+            self._code = code.cached_code(self.hash, self._translate) if self.is_portable else self._translate()
+        return self._code
+
+    def _translate(self) -> Any:
+        return code.translate(self.build(), self.target, self.options, self.refused)
+
+    @property
+    def binary(self) -> Binary:
+        if "_binary" not in vars(self):
+            self._binary = code.cached_binary(self.code.texts["ptx"], self.target, self.options.enable_fp_fusion)
+        return self._binary
+
+    def variant(self, failed: frozenset[Guard]) -> CompiledKernel:
+        """The same kernel, compiled without relying on these guards."""
+        if failed & self.refused:
+            raise ir.InvalidIR(f"the plan of {self.src.name} relies on guards that were refused: {failed}")
+        if failed not in self._variants:
+            self._variants[failed] = CompiledKernel(self.src, self.target, self.options, self.refused | failed)
+        return self._variants[failed]
+
+    # What it says of itself.
+
+    @property
+    def plan(self) -> LaunchPlan:
+        return self.code.plan
+
+    @property
+    def remarks(self) -> tuple[ir.Remark, ...]:
+        return self.code.remarks
+
+    @property
+    def asm(self) -> Mapping[str, Any]:
+        return _Forms(self)
+
+    @property
+    def name(self) -> str:
+        return self.plan.entry
+
+    @property
+    def kernel(self) -> bytes:
+        return self.binary.cubin
+
+    @property
+    def n_regs(self) -> int:
+        return self.binary.registers
+
+    @property
+    def n_spills(self) -> int:
+        return self.binary.spill_bytes // 4
+
+    @cached_property
+    def metadata(self) -> Any:
+        plan = self.plan
+        launch = plan.shared_bytes, plan.threads, (plan.cluster, 1, 1), plan.scratch_bytes
+        return KernelMetadata(self.name, self.hash, GPUTarget.of(self.target), *launch, **vars(self.options))
+
+    @cached_property
+    def packed_metadata(self) -> tuple[int, int, int]:
+        return self.options.num_warps, self.options.num_ctas, self.plan.shared_bytes
+
+    # Launching.
+
+    def launcher(self, where: Placement, idle: tuple[int, ...] = ()) -> Launcher:
+        key = where.device, where.interpreted, idle, cuda.stream_finder()
+        if key not in self._launchers:
+            self._launchers[key] = launcher.generate(
+                self.src.name,
+                self._engine(where),
+                idle,
+                lambda failed: self.variant(failed).launcher(where, idle),
+                self,
+            )
+        return self._launchers[key]
+
+    def _engine(self, where: Placement) -> Engine:
+        if where.interpreted:
+            return host.Interpreter(self.build())
+        if where.device is None:
+            return host.Simulator(self.plan, self.code.names, self.code.texts["ptx"])
+        cooperative, dependent = self.options.launch_cooperative_grid, self.options.launch_pdl
+        return launcher.Gpu(where.device, self._load(where.device), self.plan, cooperative, dependent)
+
+    def _load(self, device: cuda.Device) -> int:
+        if device not in self._functions:
+            plan = self.plan
+            self._functions[device] = device.load(self.binary.cubin, plan.entry, plan.threads, plan.shared_bytes)
+            self.function = self._functions[device]
+        return self._functions[device]
+
+    def _init_handles(self) -> None:
+        """Load the kernel on the current GPU, if there is one."""
+        if cuda.is_available():
+            self._load(cuda.device())
+
+    def launch_metadata(self, grid: Any, stream: int | None, *args: Any) -> LazyDict:
+        told = LazyDict({"name": self.src.name, "function": self.function, "stream": stream})
+        if describe := getattr(self.src.fn, "launch_metadata", None):
+            told.add(describe, (grid, self.metadata, dict(zip(self.src.fn.arg_names, args, strict=False))))
+        return told
+
+    def with_hooks(self, launch: Launcher, where: Placement, args: Sequence[Any]) -> tuple[Launcher, bool]:
+        """A dispatcher's answer for these arguments. It is never reused while there are hooks."""
+        before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+        if not (before or after):
+            return launch, where.settled
+
+        def hooked(grid: Any, stream: int | None, *slots: Any) -> Any:
+            if stream is None and where.device:
+                stream = cuda.stream_finder()(where.device.index)
+            told = self.launch_metadata(grid, stream, *args)
+            if before:
+                before(told)
+            launched = launch(grid, stream, *slots)
+            if after:
+                after(told)
+            return launched
+
+        return hooked, False
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        """Launch with the arguments of the jit function. They must be such as this kernel was compiled for."""
+        return partial(self._call, grid)
+
+    def _call(self, grid: Any, *args: Any, stream: int | None = None) -> Any:
+        return self._dispatcher.launch(grid, stream, *args)
+
+    def run(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
+        """Triton's lowest entry: after the stream come five handles and hooks, which we find ourselves."""
+        self._dispatcher.launch((x, y, z), stream, *rest[5:])
+
+    @cached_property
+    def _parameters(self) -> list[Parameter]:
+        """Constants at the end may be left out."""
+        parameters: list[Parameter] = []
+        trailing = True
+        for name, argument in reversed(self.src.arguments.items()):
+            parameter = Parameter(name, _declaration(argument))
+            if trailing := trailing and isinstance(argument, Constexpr):
+                parameter = dataclasses.replace(parameter, default=argument.value)
+            parameters.insert(0, parameter)
+        return parameters
+
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self.src.name, self._parameters, self._resolve)
+
+    def _resolve(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Launcher, bool]:
+        binding = Binding(self.src.name, self._parameters, args)
+        for name, expected in self.src.arguments.items():
+            if not _satisfies(binding.arguments[name], expected):
+                found = binding.arguments[name]
+                raise LaunchError(f"{self.src.name}: argument {name} is {found}, but was compiled as {expected}")
+        where = placement.place(self.src.name, binding)
+        return self.with_hooks(self.launcher(where), where, args)
+
+
+def _declaration(argument: Argument) -> Declared:
+    if isinstance(argument, Aggregate):
+        return tuple(map(_declaration, argument.items))
+    return CONSTANT if isinstance(argument, Constexpr) else argument.dtype
+
+
+def _satisfies(found: Argument, expected: Argument) -> bool:
+    match found, expected:
+        case Aggregate(items), Aggregate(wanted):
+            return len(items) == len(wanted) and all(map(_satisfies, items, wanted))
+        case Scalar(dtype, divisor), Scalar(wanted_dtype, promised):
+            return dtype is wanted_dtype and (promised % DIVISOR != 0 or divisor == DIVISOR)
+        case Constexpr(value), Constexpr(compiled):  # callers often pass a placeholder for what is compiled in
+            return not (type(value) is type(compiled) is int) or value == compiled
+        case Descriptor(), Descriptor():
+            return found == expected
+    return False
+
+
+def compile(
+    src: ASTSource, target: GPUTarget | Target | str | None = None, options: Mapping[str, Any] | None = None
+) -> CompiledKernel:
+    """Compile ahead of a launch. No GPU is needed; without a target, it is the one that a launch would use."""
+    if not isinstance(src, ASTSource):
+        raise ArgumentTypeError(f"compile needs an ASTSource, not a {type(src).__name__}")
+    given = {"debug": getattr(src.fn, "debug", None), **(options or {})}
+    kernel = CompiledKernel(src, target_for(target), LaunchOptions.parse(given, strict=False))
+    try:
+        _ = kernel.code
+    except ir.CompileError as error:
+        raise error.with_traceback(None) from error.__cause__
+    return kernel

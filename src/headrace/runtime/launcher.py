@@ -1,0 +1,214 @@
+"""A launch plan as a generated function: check the guards, fetch the tensor maps, and submit.
+
+    def launch(grid, stream, array0, p0, array1, p1, p2):
+        x, y, z = ...
+        map0 = maps0[p0, p2]
+        start0, end0 = reach(array0)
+        start1, end1 = reach(array1)
+        held = (end0 <= start1 or end1 <= start0, map0 is not None, *verdicts[x, p2])
+        if False in held: return variants[held](grid, stream, array0, p0, array1, p1, p2)
+        <submit p0, p1, p2 and map0 to the engine>
+
+All but the last line is the same for a GPU and for the simulator.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from headrace.ir.plan import Addressable, Disjoint, Guard, LaunchPlan, Within
+from headrace.runtime import cuda, scratch
+from headrace.runtime.arrays import reach
+from headrace.runtime.errors import ArgumentTypeError, LaunchError
+from headrace.runtime.plans import EncodedMaps, Encoder, Memo, Verdicts
+
+Launcher = Callable[..., Any]
+"""Takes a grid, a stream or None, and the slots of a `Binding`."""
+
+_GRID_LIMITS = (1 << 31) - 1, 65535, 65535
+_FORMATS = {"i1": "?", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
+_FORMATS |= {"u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
+_SMALL_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
+
+
+def define(name: str, parameters: Sequence[str], body: Sequence[str], scope: Mapping[str, Any]) -> Callable[..., Any]:
+    """Make a function from lines of source. The name is only attached afterwards, so it may be any text."""
+    namespace = dict(scope)
+    source = f"def _hr_function({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in body)
+    exec(compile(source, "<headrace launcher>", "exec"), namespace)
+    function = namespace["_hr_function"]
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The end of a launcher. Its lines see `x`, `y`, `z` and `stream`."""
+
+    lines: Sequence[str]
+    scope: Mapping[str, Any]
+
+
+class Engine(Protocol):
+    """Something that runs one compiled kernel."""
+
+    plan: LaunchPlan
+    place: int
+    current_stream: Callable[[int], int]
+
+    @property
+    def encode_tensor_map(self) -> Encoder: ...
+
+    def submit(self, values: Sequence[str], arrays: Sequence[str]) -> Submission:
+        """`values` are the expressions for the entry point's parameters; `arrays` for the owners of its pointers."""
+
+
+def generate(
+    name: str, engine: Engine, idle: Sequence[int], variant: Callable[[frozenset[Guard]], Launcher], result: object
+) -> Launcher:
+    """`variant` gives the launcher to use when some guards fail. The launcher returns `result`."""
+    plan, indices = engine.plan, range(len(engine.plan.params))
+    pointers = [i for i in indices if plan.params[i].startswith("*")]
+    slots = [slot for i in indices for slot in [f"array{i}"] * (i in pointers) + [f"p{i}"]]
+    for position in idle:
+        slots.insert(position, f"idle{position}")
+    values, arrays = [f"p{i}" for i in indices], [f"array{i}" for i in pointers]
+    scope: dict[str, Any] = {"name": name, "result": result, "reach": reach, "checked_grid": checked_grid}
+    scope |= {"PADDING": {1: (1, 1), 2: (1,), 3: ()}, "current_stream": engine.current_stream}
+    body = [
+        "try: x, y, z = *grid, *PADDING[len(grid)]",
+        "except (TypeError, KeyError): x, y, z = checked_grid(name, grid)",
+        "if not (x and y and z): return result",
+    ]
+    for i, tensor_map in enumerate(plan.tensor_maps):
+        maps = scope[f"maps{i}"] = EncodedMaps(name, tensor_map, engine.encode_tensor_map, Addressable() in plan.guards)
+        body.append(f"map{i} = maps{i}[{_key(maps)}]")
+        values.append(f"map{i}")
+    if plan.guards:
+        compared = {i for guard in plan.guards if isinstance(guard, Disjoint) for i in (guard.first, guard.second)}
+        body += [f"start{i}, end{i} = reach(array{i})" for i in sorted(compared)]
+        ranges = [guard for guard in plan.guards if isinstance(guard, Within)]
+        others = [guard for guard in plan.guards if not isinstance(guard, Within)]
+        verdicts = scope["verdicts"] = Verdicts(ranges)
+        conditions = [_condition(guard, plan) for guard in others] + [f"*verdicts[{_key(verdicts)}]"] * bool(ranges)
+        body.append(f"held = ({', '.join(conditions)},)" if others else f"held = verdicts[{_key(verdicts)}]")
+        body.append(f"if False in held: return variants[held](grid, stream, {', '.join(slots)})")
+        scope["variants"] = _Variants([*others, *ranges], variant)
+    body.append(f"if stream is None: stream = current_stream({engine.place})")
+    if plan.scratch_bytes:
+        size = f"int(x * y * z) * {plan.cluster * plan.scratch_bytes}"
+        body.append(f"checked_grid(name, grid); spare, address = allocate(name, {size}, stream, {engine.place})")
+        scope["allocate"], values, arrays = scratch.allocate, [*values, "address"], [*arrays, "spare"]
+    submission = engine.submit(values, arrays)
+    body += [*submission.lines, "return result"]
+    return define(name, ["grid", "stream", *slots], body, {**scope, **submission.scope})
+
+
+def _key(memo: Memo[Any]) -> str:
+    return "(" + "".join(f"p{i:d}, " if kind == "param" else f"{'xyz'[i]}, " for kind, i in memo.inputs) + ")"
+
+
+def _condition(guard: Disjoint | Addressable, plan: LaunchPlan) -> str:
+    match guard:
+        case Disjoint(a, b):
+            return f"end{a:d} <= start{b:d} or end{b:d} <= start{a:d}"
+        case Addressable():
+            return " and ".join(f"map{i} is not None" for i in range(len(plan.tensor_maps))) or "True"
+
+
+class _Variants(dict[tuple[bool, ...], Launcher]):
+    """A launcher for each way in which the guards can fail, made when they first do."""
+
+    def __init__(self, guards: Sequence[Guard], make: Callable[[frozenset[Guard]], Launcher]) -> None:
+        self._guards, self._make = guards, make
+
+    def __missing__(self, held: tuple[bool, ...]) -> Launcher:
+        failed = frozenset(guard for guard, holds in zip(self._guards, held, strict=True) if not holds)
+        launcher = self[held] = self._make(failed)
+        return launcher
+
+
+def checked_grid(kernel: str, grid: Any) -> tuple[int, int, int]:
+    try:
+        sizes = [operator.index(size) for size in grid]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3:
+        raise ArgumentTypeError(f"{kernel}: a grid is a tuple of one to three integers, not {grid!r}") from None
+    x, y, z = [*sizes, 1, 1][:3]
+    if not all(0 <= size <= limit for size, limit in zip((x, y, z), _GRID_LIMITS, strict=True)):
+        raise LaunchError(f"{kernel}: the grid {tuple(sizes)} must lie between zero and {_GRID_LIMITS}") from None
+    return x, y, z
+
+
+def packing(plan: LaunchPlan, values: Sequence[str]) -> tuple[list[str], list[str], dict[str, Any]]:
+    """The `struct` format of each parameter of the entry point, the expression to pack, and the names that uses."""
+    formats, expressions = [], list(values)
+    for i, dtype in enumerate(plan.params):
+        if dtype in _SMALL_FLOATS:
+            expressions[i] = f"narrow({values[i]}, {_SMALL_FLOATS[dtype]!r})"
+            formats.append("H" if dtype.endswith("16") else "B")
+        else:
+            formats.append("Q" if dtype.startswith("*") else _FORMATS[dtype])
+    formats += [f"{cuda.TENSOR_MAP_BYTES}s"] * len(plan.tensor_maps) + ["Q"] * bool(plan.scratch_bytes)
+    return formats, expressions, {"narrow": _narrow}
+
+
+def _narrow(value: float, dtype: str) -> int:
+    """The bits of a number in a float type that `struct` lacks."""
+    import ml_dtypes
+    import numpy as np
+
+    with np.errstate(over="ignore"):
+        return int.from_bytes(np.array(float(value)).astype(getattr(ml_dtypes, dtype, dtype)).tobytes(), "little")
+
+
+class Gpu:
+    """The engine for a kernel that is loaded on a device."""
+
+    def __init__(
+        self, device: cuda.Device, function: int, plan: LaunchPlan, cooperative: bool, dependent: bool
+    ) -> None:
+        self.plan, self.place, self.current_stream = plan, device.index, cuda.stream_finder()
+        self.encode_tensor_map = device.encode_tensor_map
+        self._device, self._function = device, ctypes.c_void_p(function)
+        self._attributes = cuda.launch_attributes(cooperative, dependent)
+
+    def submit(self, values: Sequence[str], arrays: Sequence[str]) -> Submission:
+        plan, driver, (attributes, count) = self.plan, self._device.driver, self._attributes
+        formats, expressions, scope = packing(plan, values)
+        config = ["x" if plan.cluster == 1 else f"x * {plan.cluster:d}", "y", "z", plan.threads, 1, 1]
+        config += [plan.shared_bytes, "stream", ctypes.addressof(attributes) if count else 0, count]
+        call = "launch(buffer, function, pointers, None)"
+        if len(driver.devices) > 1:
+            call = f"{call} if current_index() == {self.place} else {cuda.CUDA_ERROR_INVALID_CONTEXT}"
+        lines = [
+            "buffer, pointers = frame.parts",
+            f"try: pack(buffer, 0, {', '.join(map(str, config + expressions))})",
+            "except (PackError, TypeError, OverflowError) as error: unpackable(name, grid, error)",
+            f"if status := {call}: recover(name, grid, status, buffer, pointers)",
+        ]
+        scope |= {"frame": cuda.Frame(formats), "pack": struct.Struct(cuda.CONFIG_FORMAT + "".join(formats)).pack_into}
+        scope |= {"launch": driver.launch, "function": self._function, "current_index": driver.current_index}
+        return Submission(
+            lines, scope | {"PackError": struct.error, "unpackable": _unpackable, "recover": self._recover}
+        )
+
+    def _recover(self, name: str, grid: Any, status: int, buffer: object, pointers: object) -> None:
+        """A thread may have no context yet, or another device's. Nothing else is worth a second try."""
+        if status in (cuda.CUDA_ERROR_INVALID_CONTEXT, cuda.CUDA_ERROR_INVALID_HANDLE):
+            with self._device.current() as driver:
+                status = driver.launch(buffer, self._function, pointers, None)
+        if status:
+            checked_grid(name, grid)
+            raise self._device.driver.error(status, f"launching {name}")
+
+
+def _unpackable(name: str, grid: Any, error: Exception) -> None:
+    checked_grid(name, grid)
+    raise ArgumentTypeError(f"{name}: an argument does not fit its declared type: {error}") from None
