@@ -92,11 +92,10 @@ class Expressions:
         outer = self.source.nonlocals() if name in self.source.fn.__code__.co_freevars else self.source.__globals__
         if name in outer:
             return self._checked_global(node, outer[name])
-        if name in python_builtins.BY_NAME:
-            return python_builtins.BY_NAME[name]
-        if hasattr(builtins, name):
-            self.fail(node, f"Python's `{name}` is not available in a kernel", f"use tl.{name}" * hasattr(tl, name))
-        self.fail(node, f"`{name}` is not defined")
+        if name not in python_builtins.BY_NAME:
+            problem = "is not available in a kernel" if hasattr(builtins, name) else "is not defined"
+            self.fail(node, f"`{name}` {problem}", f"use tl.{name}" if name in tl.__all__ else None)
+        return python_builtins.BY_NAME[name]
 
     def _checked_global(self, node: ast.Name, value: Any) -> Any:
         """A global variable could change without the kernel being compiled again, so only constants are let in."""
@@ -219,7 +218,7 @@ class Expressions:
         return result
 
     def _evaluate_BoolOp(self, node: ast.BoolOp) -> Any:
-        """A constant that decides the matter ends the evaluation. Tensors are all evaluated, and combined by element."""
+        """A constant that decides the matter ends it. Tensors are all evaluated, and combined element by element."""
         deciding, combined = isinstance(node.op, ast.Or), None
         for operand in node.values:
             value = self.evaluate(operand)

@@ -33,9 +33,9 @@ def build(
 ) -> ir.Kernel:
     """The tile IR of `source`, specialised to `arguments`.
 
-    `debug` keeps assertions and, with `sanitize_overflow`, checks integer arithmetic. `fp32_default` names the precision
-    of fp32 dots that ask for none. `num_warps` and `target` (with `backend` and `arch`) only answer the kernel's
-    questions about them.
+    `debug` keeps assertions and, with `sanitize_overflow`, checks integer arithmetic. `fp32_default` is the
+    precision of fp32 dots that ask for none. `num_warps` and `target` (which has `backend` and `arch`) only answer the
+    kernel's questions about them.
     """
     precision = fp32_default or ("tf32" if default_tf32 else "ieee")
     kernel = ir.Kernel(source.__name__, ir.Block(), Location(source.file, source.line, function=source.__name__))

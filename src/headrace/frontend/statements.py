@@ -167,8 +167,9 @@ class Frame(Expressions):
 
         carried = self._loop_body(node, enter)
         carried.body.args.insert(0, index)
-        hints = over.num_stages, over.loop_unroll_factor, over.flatten, over.warp_specialize
-        self.scope = carried.scope_after(self.inliner.add(ir.For(*bounds, carried.inits, carried.body, *hints)))
+        loop = ir.For(*bounds, carried.inits, carried.body, over.num_stages, over.loop_unroll_factor)
+        loop.flatten, loop.warp_specialize = over.flatten, over.warp_specialize
+        self.scope = carried.scope_after(self.inliner.add(loop))
 
     def _execute_While(self, node: ast.While) -> None:
         if node.orelse:

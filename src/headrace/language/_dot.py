@@ -163,7 +163,7 @@ def dot_scaled(
     rhs_k_pack: bool = True,
     out_dtype: dtype = types.float32,
 ) -> tensor:
-    """A product of microscaled operands, each of whose groups along K shares a scale. Both scales are [rows, groups]."""
+    """A product of operands in which each group along K shares a scale. The scales are [M or N, groups]."""
     if out_dtype != types.float32:
         raise CompileError(f"tl.dot_scaled gives tl.float32, but out_dtype is {describe(out_dtype)}")
     wide = types.float16 if "fp16" in (lhs_format, rhs_format) else types.bfloat16

@@ -222,11 +222,7 @@ float8e4b15, float8e4nv, float8e4b8, float8e5, float8e5b16 = map(dtype, dtype.FP
 float16, bfloat16, float32, float64 = map(dtype, dtype.STANDARD_FP_TYPES)
 pi32_t = pointer_type(int32)
 
-_NUMBERS = {
-    number.ir: number
-    for number in (int1, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)
-    + (float8e4b15, float8e4nv, float8e4b8, float8e5, float8e5b16)
-}
+_NUMBERS = {each.ir: each for each in list(globals().values()) if type(each) is dtype and each is not void}
 
 
 @cache

@@ -26,7 +26,8 @@ class range:
         disable_licm: bool = False,
     ) -> None:
         arg1, arg2, step = plain((arg1, arg2, step))
-        self.start, self.end = (0, arg1) if arg2 is None else (arg1, arg2)
+        self.start: Any = 0 if arg2 is None else arg1
+        self.end = arg1 if arg2 is None else arg2
         self.step = 1 if step is None else step
         if isinstance(self.step, int) and self.step == 0:
             raise CompileError("the step of a range must not be zero")

@@ -24,12 +24,12 @@ from headrace.language._tensor import (
     stretched,
     tensor,
 )
-from headrace.language._trace import choose, primitive, trace
+from headrace.language._trace import choose, must_use_result, primitive, trace
 
 _UNSET: dict[Any, Any] = {"": None, None: None}
-_LOAD_CACHING = _UNSET | {".ca": "ca", ".cg": "cg", ".cv": "cv"}
-_STORE_CACHING = _UNSET | {".wb": "wb", ".cg": "cg", ".cs": "cs", ".wt": "wt"}
-_EVICTIONS = _UNSET | {"evict_first": "first", "evict_last": "last"}
+_LOAD_CACHING: dict[Any, Any] = _UNSET | {".ca": "ca", ".cg": "cg", ".cv": "cv"}
+_STORE_CACHING: dict[Any, Any] = _UNSET | {".wb": "wb", ".cg": "cg", ".cs": "cs", ".wt": "wt"}
+_EVICTIONS: dict[Any, Any] = _UNSET | {"evict_first": "first", "evict_last": "last"}
 _ORDERINGS: dict[Any, Any] = {sem: sem or "acq_rel" for sem in ("", None, "acquire", "release", "acq_rel", "relaxed")}
 _SCOPES: dict[Any, Any] = {scope: scope or "gpu" for scope in ("", None, "gpu", "cta", "sys")}
 
@@ -174,6 +174,7 @@ def debug_barrier() -> None:
     trace().add(ir.Barrier())
 
 
+@must_use_result("it does not move the block pointer, but returns a new one")
 @primitive
 def advance(base: block_pointer, offsets: Any) -> block_pointer:
     """A block pointer moved by `offsets`. The one that was given stays where it is."""
@@ -185,9 +186,6 @@ def advance(base: block_pointer, offsets: Any) -> block_pointer:
         for offset, step in zip(base.offsets, steps, strict=True)
     )
     return replace(base, offsets=tuple(moved))
-
-
-advance.__dict__["_must_use_result"] = "it does not move the block pointer, but returns a new one"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

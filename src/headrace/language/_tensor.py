@@ -76,7 +76,7 @@ class tensor(base_value):
                 del sides[:1]
             else:
                 raise CompileError(
-                    f"a tensor can be indexed only by `:` and None, not by {describe(item)}",
+                    f"unsupported tensor index {describe(item)}: only `:` and None can index a tensor",
                     hint="pick elements with tl.where and a reduction, with tl.split or with tl.gather",
                 )
         return reshaped(self, (*shape, *sides))
@@ -239,7 +239,7 @@ def _common_type(left: dtype, right: dtype, dividing: bool) -> dtype:
     if left.is_int() and right.is_int():
         if dividing and left.int_signedness != right.int_signedness:
             raise CompileError(
-                f"cannot divide {left} by {right} because they have different signedness", hint="cast one of them"
+                f"Cannot use division on {left} and {right} because they have different signedness", hint="cast one"
             )
         return wider_integer(left, right)
     for winner in (types.float64, types.float32, types.float16):
@@ -331,7 +331,7 @@ def _divide(left: Any, right: Any) -> tensor:
 def _integers(symbol: str, left: Any, right: Any) -> tuple[tensor, tensor]:
     promoted = promote(left, right, dividing=symbol == "//")
     if not promoted[0].dtype.is_int():
-        raise CompileError(f"`{symbol}` needs integers, but got {describe(left)} and {describe(right)}")
+        raise CompileError(f"invalid operands of type {promoted[0].dtype} for `{symbol}`, which needs integers")
     return promoted
 
 

@@ -73,6 +73,14 @@ def builtin(function: Function) -> Function:
     return function
 
 
+def must_use_result(subject: Any, reason: str = "") -> Any:
+    """Make it an error for a kernel to discard what a function returns. A decorator, which may be given the reason."""
+    if isinstance(subject, str):
+        return functools.partial(must_use_result, reason=subject)
+    subject._must_use_result = reason or "the call has no other effect"
+    return subject
+
+
 def is_builtin(function: object) -> bool:
     return getattr(function, "__triton_builtin__", False)
 

@@ -109,7 +109,7 @@ from headrace.language._shapes import (
     view,
 )
 from headrace.language._tensor import tensor
-from headrace.language._trace import builtin, is_builtin
+from headrace.language._trace import builtin, is_builtin, must_use_result
 
 TRITON_BUILTIN = "__triton_builtin__"
 extern = builtin

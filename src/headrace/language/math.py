@@ -65,7 +65,7 @@ def umulhi(x: Any, y: Any) -> tensor:
 @primitive
 def div_rn(x: Any, y: Any) -> tensor:
     """`x / y`, correctly rounded."""
-    return binary("div_rn", *promote(*(_checked("div_rn", each, (types.float32,)) for each in (x, y))))
+    return binary("div_rn", *promote(_checked("div_rn", x, (types.float32,)), _checked("div_rn", y, (types.float32,))))
 
 
 @primitive
