@@ -6,11 +6,14 @@ import math
 import re
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ir_runner import run
 
 from headrace import ir
 from headrace.ir.core import op
@@ -229,3 +232,12 @@ def test_damaged_text_is_either_a_valid_kernel_or_a_located_error(edits, length)
     else:
         verify(kernel)
         assert print_kernel(parse_kernel(print_kernel(kernel))) == print_kernel(kernel)
+
+
+def test_the_example_in_the_manual_runs():
+    manual = (Path(__file__).parents[2] / "docs" / "ir.md").read_text()
+    x, out = np.arange(3 * 128, dtype=np.float32).reshape(3, 128), np.zeros(128, np.float32)
+
+    run(re.search(r"```ir\n(.*?)```", manual, re.DOTALL)[1], x, out, 3)
+
+    assert (out == x.sum(axis=0)).all()
