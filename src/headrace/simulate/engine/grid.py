@@ -1,0 +1,118 @@
+"""A launch: the grid's blocks, run one cluster at a time.
+
+A cluster normally runs to its end before the next begins. One that spins on memory is set aside, and takes turns
+with the later ones, so a kernel that waits for another program gets its answer whatever the order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..checks import Checks
+from ..errors import DeadlockError
+from .barriers import Barrier
+from .block import Block
+from .code import Kernel
+from .global_races import GlobalHistory
+from .lanes import BlockShape
+from .memory import GlobalMemory
+from .order import Order
+from .progress import Progress
+
+_MOST_SIDES = 12
+
+
+class Launch:
+    def __init__(
+        self,
+        kernel: Kernel,
+        grid: tuple[int, ...],
+        cluster_shape: tuple[int, ...],
+        shape: BlockShape,
+        memory: GlobalMemory,
+        checks: Checks,
+    ) -> None:
+        self.kernel, self.grid, self.cluster_shape = kernel, grid, cluster_shape
+        self.shape, self.memory, self.checks = shape, memory, checks
+        self.cluster_size = math.prod(cluster_shape)
+        self.random = None if checks.seed is None else np.random.default_rng(checks.seed)
+        self.progress = Progress(kernel.name, math.prod(grid))
+        if checks.global_races or checks.global_warp_races:
+            memory.history = GlobalHistory(memory, checks)
+
+    def run(self) -> None:
+        # Threads that take no part compute on whatever their registers hold, so NumPy's warnings mean nothing here.
+        with np.errstate(all="ignore"), self.progress:
+            resident: list[Cluster] = []
+            for cluster in self._clusters():
+                resident = self._take_turns([*resident, cluster])
+            while resident:
+                resident = self._spin_until_one_ends(resident)
+
+    def _clusters(self) -> Iterator[Cluster]:
+        counts = [blocks // each for blocks, each in zip(self.grid, self.cluster_shape, strict=True)]
+        total = math.prod(counts)
+        for number in self.random.permutation(total).tolist() if self.random else range(total):
+            yield Cluster(self, number, unflatten(number, counts))
+
+    def _take_turns(self, clusters: list[Cluster]) -> list[Cluster]:
+        """Runs each cluster as far as it can go. Returns those that have not ended."""
+        unfinished = [cluster for cluster in clusters if not cluster.advance()]
+        self.progress.done += (len(clusters) - len(unfinished)) * self.cluster_size
+        return unfinished
+
+    def _spin_until_one_ends(self, clusters: list[Cluster]) -> list[Cluster]:
+        """With no program left to start, states that keep coming back show that the spinning is for ever."""
+        states: Counter[int] = Counter()
+        for turn in itertools.count(1):
+            unfinished = self._take_turns(clusters)
+            if len(unfinished) < len(clusters):
+                break
+            if turn >= 64 and turn - (1 << turn.bit_length() - 1) < 32:  # look ever more rarely: it is costly
+                state = hash(tuple(block.fingerprint() for cluster in clusters for block in cluster.blocks))
+                states[state] += 1
+                if states[state] == 4:
+                    raise _deadlock(clusters)
+        return unfinished
+
+
+class Cluster:
+    """Blocks that run at the same time and can reach each other's shared memory."""
+
+    def __init__(self, launch: Launch, number: int, index: tuple[int, ...]) -> None:
+        self.launch, self.number, self.index = launch, number, index
+        size, extents = launch.cluster_size, launch.cluster_shape
+        self.order = Order(size * launch.shape.warp_count, size * launch.kernel.agents)
+        self.blocks: list[Block] = []
+        for rank in range(size):
+            place = zip(index, extents, unflatten(rank, extents), strict=True)
+            self.blocks.append(Block(self, rank, tuple(at * extent + within for at, extent, within in place)))
+        self.barrier = Barrier("the cluster barrier", self.blocks)
+        self._stalled = False
+
+    def advance(self) -> bool:
+        """Runs until all threads have ended, which returns True, or until all that remain are waiting."""
+        if self._stalled:
+            ended_waits = [block.give_up_waiting() for block in self.blocks]
+            if not any(ended_waits):
+                raise _deadlock([self])
+        while sum(block.advance() for block in self.blocks):
+            pass
+        self._stalled = any(block.live for block in self.blocks)
+        return not self._stalled
+
+
+def unflatten(number: int, extents: tuple[int, ...] | list[int]) -> tuple[int, ...]:
+    """The coordinates of a position in a box whose first axis varies fastest."""
+    return tuple(number // math.prod(extents[:axis]) % extent for axis, extent in enumerate(extents))
+
+
+def _deadlock(clusters: list[Cluster]) -> DeadlockError:
+    sides = [side for cluster in clusters for block in cluster.blocks for side in block.waiting()]
+    more = f" (the first {_MOST_SIDES} of {len(sides)} waits follow)" if len(sides) > _MOST_SIDES else ""
+    return DeadlockError(f"deadlock: every thread that has not ended is waiting{more}", *sides[:_MOST_SIDES])

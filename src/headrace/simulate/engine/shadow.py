@@ -1,0 +1,159 @@
+"""The history of a block's shared memory: for each cell, its last write and each agent's last read.
+
+A cell starts as 16 bytes, and all cells are split when a narrower access comes, so a kernel pays only for the
+precision that it needs.
+"""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+import numpy as np
+
+from ..checks import Checks
+from ..errors import MissingFenceError, RaceError, SimulationError, UninitializedError
+from .order import Family, Order, Party
+
+_WIDEST_CELL = 16
+History = dict[Family, np.ndarray]  # ticks, by cell and by member of the family
+
+
+class Shadow:
+    """Checks each access against the earlier ones, and records it. Offsets count from the start of shared memory."""
+
+    def __init__(self, size: int, order: Order, checks: Checks) -> None:
+        self._order = order
+        self._checks = checks
+        self._cell_size = _WIDEST_CELL
+        self._written_at = np.zeros(-(-size // _WIDEST_CELL), np.int32)
+        self._writer = np.zeros(len(self._written_at), np.int32)
+        self._reads: History = {}
+        self._atomics: History = {}
+        # Warps that hold copies of one value may all store it. A reader need only come after one of them.
+        self._equal_writes: History = {}
+
+    def read(self, party: Party, offsets: np.ndarray, size: int) -> None:
+        cells = self._cells(offsets, size)
+        self._check_readable(party, cells, "reads")
+        self._check_history(party, cells, "reads", self._atomics, "atomic update")
+        self._record(self._reads, party, cells)
+
+    def update(self, party: Party, offsets: np.ndarray, size: int, initializes: bool = False) -> None:
+        """An atomic or volatile access, which races with plain accesses only."""
+        cells = self._cells(offsets, size)
+        if initializes:
+            fresh = self._written_at[cells] == 0
+            self._stamp(party, cells, fresh)
+            self._record(self._equal_writes, party, cells)
+        self._check_readable(party, cells, "updates", among_atomics=True)
+        self._check_history(party, cells, "updates", self._reads, "read")
+        self._record(self._atomics, party, cells)
+
+    def write(self, party: Party, offsets: np.ndarray, size: int, unchanged: np.ndarray | None = None) -> None:
+        """`unchanged` tells, for each byte of a plain store, whether memory already held the value."""
+        cells = self._cells(offsets, size)
+        repeats = None
+        if self._checks.races:
+            racing = self._written_at[cells] > _known(party, self._writer[cells])
+            if racing.any():
+                if unchanged is not None:
+                    repeats = racing & unchanged.reshape(*cells.shape, -1).all(axis=2)
+                    repeats &= self._writer[cells] < len(self._order.clocks)  # a copy in flight has no value yet
+                    racing &= ~repeats
+                if racing.any():
+                    self._fail_after_write(RaceError, party, cells, racing, "writes", "which is not ordered before it")
+            self._check_history(party, cells, "writes", self._reads, "read", repeats)
+            self._check_history(party, cells, "writes", self._atomics, "atomic update", repeats)
+        for ticks in self._equal_writes.values():
+            ticks[cells if repeats is None else cells[~repeats]] = 0
+        self._stamp(party, cells, None if repeats is None else ~repeats)
+        if unchanged is not None and (self._writer[cells] != party.family.first + party.members).any():
+            self._record(self._equal_writes, party, cells)
+
+    def _cells(self, offsets: np.ndarray, size: int) -> np.ndarray:
+        """The cells of each access, a row for each."""
+        if size < self._cell_size:
+            parts, self._cell_size = self._cell_size // size, size
+            self._written_at = self._written_at.repeat(parts)
+            self._writer = self._writer.repeat(parts)
+            for history in (self._reads, self._atomics, self._equal_writes):
+                history.update({family: ticks.repeat(parts, axis=0) for family, ticks in history.items()})
+        first = (offsets >> (self._cell_size.bit_length() - 1))[:, None]
+        return first if size == self._cell_size else first + np.arange(size // self._cell_size)
+
+    def _stamp(self, party: Party, cells: np.ndarray, where: np.ndarray | None) -> None:
+        agents = party.family.first + party.members
+        if where is not None:
+            cells, agents = cells[where], np.broadcast_to(agents, cells.shape)[where]
+        self._written_at[cells] = party.tick
+        self._writer[cells] = agents
+
+    def _record(self, history: History, party: Party, cells: np.ndarray) -> None:
+        if not self._checks.races:
+            return
+        if party.family not in history:
+            history[party.family] = np.zeros((len(self._writer), party.family.count), np.int32)
+        history[party.family].reshape(-1)[cells * party.family.count + party.members] = party.tick
+
+    def _check_readable(self, party: Party, cells: np.ndarray, verb: str, among_atomics: bool = False) -> None:
+        written_at, writer = self._written_at.take(cells), self._writer.take(cells)
+        if self._checks.uninitialized and not written_at.all():
+            who, _, where = self._culprit(party, cells, written_at == 0)
+            raise UninitializedError(f"{who} {verb} {where}, which nothing has written")
+        if self._checks.races:
+            racing = written_at > _known(party, writer)
+            if racing.any():
+                for family, ticks in self._equal_writes.items():
+                    equal = ticks[cells]
+                    seen = among_atomics or equal <= _known_of(party, family)
+                    racing &= ~((equal > 0) & seen).any(axis=2)
+                if racing.any():
+                    self._fail_after_write(RaceError, party, cells, racing, verb, "which is not ordered before it")
+        if self._checks.fences and party.family.async_proxy:
+            unfenced = written_at > _known(party, writer + self._order.width)
+            unfenced &= self._order.needs_proxy_fence.take(writer)
+            if unfenced.any():
+                why = "and no proxy fence (fence.proxy.async) lies between the two"
+                self._fail_after_write(MissingFenceError, party, cells, unfenced, verb, why)
+
+    def _check_history(
+        self, party: Party, cells: np.ndarray, verb: str, history: History, noun: str, exempt: np.ndarray | None = None
+    ) -> None:
+        for family, ticks in history.items():
+            racing = ticks.take(cells, axis=0) > _known_of(party, family)
+            if exempt is not None:
+                racing[exempt] = False
+            if racing.any():
+                who, cell, where = self._culprit(party, cells, racing.any(axis=2))
+                member = int(np.argwhere(racing)[0][2])
+                other = family.title.format(member)
+                raise RaceError(
+                    f"{who} {verb} {where}, but the {noun} by {other} is not ordered before it",
+                    (f"the {noun} by {other}", self._order.site_at(ticks[cell, member])),
+                )
+
+    def _fail_after_write(
+        self, kind: type[SimulationError], party: Party, cells: np.ndarray, bad: np.ndarray, verb: str, why: str
+    ) -> NoReturn:
+        who, cell, where = self._culprit(party, cells, bad)
+        other = self._order.name(self._writer[cell])
+        raise kind(
+            f"{who} {verb} {where} after a write by {other}, {why}",
+            (f"the write by {other}", self._order.site_at(self._written_at[cell])),
+        )
+
+    def _culprit(self, party: Party, cells: np.ndarray, bad: np.ndarray) -> tuple[str, int, str]:
+        """The agent, the cell and the place in words, of the first bad access."""
+        cell = int(cells[bad][0])
+        member = np.broadcast_to(party.members, cells.shape)[bad][0]
+        return party.family.title.format(member), cell, f"shared memory at offset {cell * self._cell_size}"
+
+
+def _known(party: Party, entries: np.ndarray) -> np.ndarray:
+    """The given entry of the accessor's clock, for each cell."""
+    return party.clocks.take(party.rows * party.clocks.shape[1] + entries)
+
+
+def _known_of(party: Party, family: Family) -> np.ndarray:
+    """The entries of the accessor's clock for a whole family, along a last axis."""
+    return party.clocks[party.rows, family.first : family.first + family.count]

@@ -1,0 +1,28 @@
+"""What each instruction does, a module for each family. Importing a module registers its handlers."""
+
+from . import access, bulk, calls, compare, control, convert, copies, floating, integer, logic, matrix, sync, warp
+from .mbarriers import COPY_AGENTS
+from .wgmma import watch_matrix_registers
+
+__all__ = [
+    "access",
+    "agents",
+    "bulk",
+    "calls",
+    "compare",
+    "control",
+    "convert",
+    "copies",
+    "floating",
+    "integer",
+    "logic",
+    "matrix",
+    "sync",
+    "warp",
+    "watch_matrix_registers",
+]
+
+
+def agents(warps: int) -> int:
+    """The asynchronous engines of a block: each warp's copies, bulk copies and `wgmma`, and those of mbarriers."""
+    return 3 * warps + COPY_AGENTS
