@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from headrace import simulate
 from headrace.simulate.errors import MisalignedError, OutOfBoundsError
 
 
@@ -47,7 +48,7 @@ class Memory:
 
     def __init__(self, allocations: Sequence[Allocation]) -> None:
         self.version = 0  # goes up whenever the contents may have changed
-        self._allocations = allocations
+        self.allocations = [simulate.Allocation(a.name, a.address, a.size, a.writable) for a in allocations]
         self._readable = [_Window(one) for one in allocations if one.size]
         self._writable = [_Window(one) for one in allocations if one.size and one.writable]
 
@@ -85,10 +86,10 @@ class Memory:
 
     def _describe(self, address: int, size: int, writing: bool) -> str:
         access = f"{'writes' if writing else 'reads'} {size} bytes at {address:#x}"
-        if not self._allocations:
+        if not self.allocations:
             return f"{access}, but the kernel was given no memory"
         address -= address >> 63 << 64
-        nearest = min(self._allocations, key=lambda a: max(a.address - address, address + size - a.address - a.size))
+        nearest = min(self.allocations, key=lambda a: max(a.address - address, address + size - a.address - a.size))
         offset, name = address - nearest.address, f"`{nearest.name}` ({nearest.size} bytes)"
         if offset < 0:
             return f"{access}, {-offset} bytes before the start of {name}"
