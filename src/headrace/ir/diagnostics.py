@@ -42,6 +42,7 @@ class CompileError(HeadraceError):
         super().__init__(message)
         self.message, self.location, self.hint = message, location, hint
         self.context = ""  # the constants that the kernel was compiled with
+        self.error_message = message  # Triton's name for it
 
     def __str__(self) -> str:
         lines, at, prefix = [self.message], self.location, ""

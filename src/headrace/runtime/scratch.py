@@ -15,6 +15,10 @@ _ALIGNMENT = 128
 _allocator: Allocator | None = None
 
 
+def NullAllocator() -> None:
+    """What Triton's users give `set_allocator` to have none."""
+
+
 def set_allocator(allocator: Allocator | None) -> None:
     """Say where kernels get scratch memory, in every thread."""
     global _allocator
