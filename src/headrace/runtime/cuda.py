@@ -72,7 +72,6 @@ CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
 CONFIG_FORMAT = "7IPPI0P"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 ATTRIBUTE_FORMAT = "i4xi60x"  # CUlaunchAttribute, for those whose value is an int
 TENSOR_MAP_BYTES = 128
-_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
 def _open_library() -> Any:
@@ -190,12 +189,12 @@ class Device:
         swizzle: int,
         pad_nan: bool,
     ) -> bytes:
-        """Axes go innermost first. `pitches` are the strides of all but that axis, in bytes."""
+        """Axes go innermost first. `pitches` are the strides of the others, in bytes. The codes are the driver's."""
         rank, space = len(extents), ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
         aligned = -ctypes.addressof(space) % TENSOR_MAP_BYTES + ctypes.addressof(space)
         wide, narrow = c_uint64 * rank, c_uint * rank
         geometry = wide(*extents), wide(*pitches), narrow(*box), narrow(*[1] * rank)
-        modes = CU_TENSOR_MAP_INTERLEAVE_NONE, _SWIZZLES[swizzle], CU_TENSOR_MAP_L2_PROMOTION_L2_128B, int(pad_nan)
+        modes = CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, int(pad_nan)
         with self.current() as driver:
             driver.call("cuTensorMapEncodeTiled", aligned, dtype, rank, address, *geometry, *modes)
         return ctypes.string_at(aligned, TENSOR_MAP_BYTES)

@@ -102,4 +102,4 @@ def _library(*function: Any) -> Any:
     """The code of a libdevice function that NumPy lacks."""
     from headrace.backends.nvidia import libdevice
 
-    return libdevice.function(*function)
+    return libdevice.library(*function)

@@ -20,6 +20,7 @@ Encoder = Callable[[int, int, Sequence[int], Sequence[int], Sequence[int], int, 
 # CUtensorMapDataType. A type matters only to reductions and NaN padding, so the others go as unsigned integers.
 _DATA_TYPES = {"i32": 3, "i64": 5, "fp16": 6, "fp32": 7, "fp64": 8, "bf16": 9}
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 _MAX_EXTENT, _MAX_PITCH, _MAX_BOX = 1 << 32, (1 << 40) - 1, 256
 _REMEMBERED = 1024
 
@@ -83,8 +84,8 @@ class EncodedMaps(Memo[bytes | None]):
         self._require(aligned, f"strides must be 16-byte aligned, but in bytes they are {pitches}")
         self._require(max(plan.box) <= _MAX_BOX, f"no side of a box may exceed {_MAX_BOX}, but it is {list(plan.box)}")
         self._require(fits, f"extents {extents} must be from 1 to 2**32, and strides {pitches} from 0 to 2**40 bytes")
-        code = _DATA_TYPES.get(plan.dtype, _UNSIGNED_TYPES[itemsize])
-        return self._encode(code, base, extents[::-1], pitches[::-1], plan.box[::-1], plan.swizzle, plan.pad_nan)
+        code, swizzle = _DATA_TYPES.get(plan.dtype, _UNSIGNED_TYPES[itemsize]), _SWIZZLES[plan.swizzle]
+        return self._encode(code, base, extents[::-1], pitches[::-1], plan.box[::-1], swizzle, plan.pad_nan)
 
     def _require(self, condition: bool, rule: str) -> None:
         if not condition:
