@@ -71,7 +71,7 @@ class Lanes:
     @cached_property
     def warps(self) -> np.ndarray:
         """The warps that have a thread in the set."""
-        return self.by_warp.any(axis=1).nonzero()[0]
+        return np.flatnonzero(self.by_warp.any(axis=1))
 
     @cached_property
     def warp_set(self) -> int:

@@ -260,9 +260,9 @@ class SharedMemory(Space):
         if self.shadow is None:
             return
         party = block.party(threads)
-        if access is Access.READ:
+        if access == Access.READ:
             self.shadow.read(party, offsets, size)
-        elif access is Access.WRITE:
+        elif access == Access.WRITE:
             self.shadow.write(party, offsets, size, unchanged=self.gather(offsets, size) == data)
         else:
             self.shadow.update(party, offsets, size, initializes=Access.READ not in access)

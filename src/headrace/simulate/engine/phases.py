@@ -79,6 +79,7 @@ class PhaseBarrier:
                 ("the operation", self._order.site_at(completion.tick)),
                 ("what is not ordered before it", self._order.site_at(self._counted[1][unseen.argmax()])),
             )
+        np.maximum(self._clock, completion.issuer, out=self._clock)
         self._counted[0][completion.agents] = self._clock[completion.agents] = completion.tick
         self._count(completion.arrivals, -completion.bytes)
 

@@ -124,7 +124,7 @@ class Shadow:
             if exempt is not None:
                 racing[exempt] = False
             if racing.any():
-                who, cell, where = self._culprit(party, cells, racing.any(axis=2))
+                who, cell, where = self._culprit(party, cells, np.any(racing, axis=2))
                 member = int(np.argwhere(racing)[0][2])
                 other = family.title.format(member)
                 raise RaceError(

@@ -53,7 +53,7 @@ class Scope:
             if int(name[len(stem) :]) < count:
                 self.names[name] = register = self._file.new(size)
                 return register
-        return self._parent and self._parent.find(name)
+        return self._parent.find(name) if self._parent else None
 
 
 class Decoder:

@@ -23,6 +23,18 @@ SCOPES = ("cta", "cluster", "gpu", "sys")
 REDUCTIONS = ("add", "min", "max", "inc", "dec", "and", "or", "xor")
 _STORED = (*BITS, *INTEGERS, *FLOATS, *BYTES, "b128")
 _CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "nc", "wb", "wt", "weak", "mmio")
+_INTEGER_UPDATES: dict[str, Callable[..., Vector]] = {
+    "add": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+}
 _STRONG_READ, _STRONG_WRITE = Access.READ | Access.STRONG, Access.WRITE | Access.STRONG
 
 
@@ -127,20 +139,8 @@ def _store(instruction: Instruction) -> Run:
 
 def reduction(name: str, kind: Type, flush: bool = False) -> Callable[..., Vector]:
     """The new bytes of memory, from its old ones and those of the operands."""
-    function: Callable[..., Vector]
     if not kind.float_format:
-        function = {
-            "add": np.add,
-            "min": np.minimum,
-            "max": np.maximum,
-            "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
-            "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
-            "and": np.bitwise_and,
-            "or": np.bitwise_or,
-            "xor": np.bitwise_xor,
-            "exch": lambda old, new: new,
-            "cas": lambda old, expected, new: np.where(old == expected, new, old),
-        }[name]
+        function = _INTEGER_UPDATES[name]
         return lambda *operands: function(*(data.view(kind.dtype) for data in operands)).view(np.uint8)
     if name not in ("add", "min", "max"):
         raise Malformed(f"there is no atomic .{name} of .{kind.name}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from ...engine.block import Block
 from ...engine.code import Fork, Jump, Run, Signal
 from ...engine.lanes import Lanes
@@ -34,7 +36,7 @@ def _branch_by_index(instruction: Instruction) -> Run:
         for part, (number,) in parts:
             if number >= len(table):
                 raise IllegalInstructionError(f"{part} takes branch target {number} of {len(table)}")
-        return Fork([(part, table[number]) for part, (number,) in parts])
+        return Fork([(part, cast(Jump, table[number])) for part, (number,) in parts])
 
     return run
 

@@ -115,7 +115,7 @@ def _arrive_when_done(instruction: Instruction) -> Run:
     instruction.type("b64")
 
     def completion(block: Block, lanes: Lanes) -> Completion:
-        copies, tick, issuer = block.unit(_Copies), block.tick(), block.order.clocks[block.rows(lanes)].min(axis=0)
+        copies, tick, issuer = block.unit(_Copies), block.tick(), block.order.release(block.rows(lanes))
         agents = copies.family.first + lanes.warps
         return Completion(lambda: copies.queue.land_through(lanes, tick), agents, tick, issuer, arrivals=lanes.count)
 

@@ -64,7 +64,7 @@ class Mbarriers(Unit):
         party = Party(self._family, member, user.order.clocks, row, user.tick())
         if shared.shadow:
             shared.shadow.write(party, offsets, size)
-        agent, issuer = self._family.first + member, user.order.clocks[row].copy()
+        agent, issuer = self._family.first + member, user.order.release(user.rows(lanes))
         barrier.expect(Completion(lambda: shared.scatter(offsets, data), agent, party.tick, issuer, bytes=data.size))
         return party
 

@@ -25,6 +25,7 @@ from .access import SCOPES, gathered_bytes
 from .sync import require_whole_warps
 
 _PIECES = np.arange(0, tensor_maps.SIZE, 16)
+_FIELDS: dict[str, tuple] = dict(LAYOUT.fields or ())
 _INDEXED = ("global_stride", "global_dim", "box_dim", "element_stride")
 
 
@@ -66,7 +67,7 @@ def fetch_map(block: Block, thread: int, address: int) -> TensorMap:
         if not any(warp in own and clock[warp] >= tick for warp, tick in version.acquired.items()):
             fence = "acquire" if version.released else "release"
             raise MissingFenceError(
-                f"thread {thread} uses a tensor map with no fence.proxy.tensormap::generic.{fence} since it was written",
+                f"thread {thread} uses a tensor map with no fence.proxy.tensormap::generic.{fence} since its write",
                 ("the write", version.site),
             )
     return decode_tensor_map(data)
@@ -89,9 +90,9 @@ def _rewrite(block: Block, thread: int, address: int) -> _Version:
 
 @handles("tensormap.replace.tile")
 def _replace(instruction: Instruction) -> Run:
-    name, space = instruction.choice(*LAYOUT.names or ()), instruction.space()
+    name, space = instruction.choice(*_FIELDS), instruction.space()
     instruction.choice("b1024")
-    (dtype, start, *_), kind = (LAYOUT.fields or {})[name], instruction.type("b32", "b64")
+    (dtype, start, *_), kind = _FIELDS[name], instruction.type("b32", "b64")
     address, *ordinal, text = instruction.expect(3 if name in _INDEXED else 2)
     axis = integer(ordinal[0]) if ordinal else 0
     if kind is not TYPES[f"b{8 * dtype.base.itemsize}"] or not 0 <= axis < dtype.shape[0]:
