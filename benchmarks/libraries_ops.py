@@ -238,7 +238,7 @@ def llama4_rope(i):
 
 @liger()
 def embedding(i):
-    run = function("embedding", "LigerEmbeddingFunction")
+    run = function("experimental.embedding", "LigerEmbeddingFunction")
     return Case(run, lambda table, at: table[at], [i.normal(100, i.size.width)], [i.integers(100, i.tokens)])
 
 
@@ -363,7 +363,8 @@ def multi_token_attention(i):
     later = torch.ones(length, length, dtype=torch.bool, device=i.device).triu(1)
 
     def reference(scores, w, b):
-        return F.conv2d(scores.masked_fill(later, -1e9).softmax(-1), w, b, padding=1).masked_fill(later, 0)
+        weights = F.pad(scores.masked_fill(later, -1e9).softmax(-1), (1, 1, 2, 0))
+        return F.conv2d(weights, w, b).masked_fill(later, 0)
 
     run = function("multi_token_attention", "LigerMultiTokenAttentionFunction", 1, 1)
     return Case(run, reference, [i.normal(1, 2, length, length), i.normal(2, 2, 3, 3), i.normal(2)])

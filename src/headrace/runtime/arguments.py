@@ -17,7 +17,7 @@ from headrace.language import constexpr
 from headrace.language import dtype as language_dtype
 from headrace.runtime.arrays import View, require_view, view_of
 from headrace.runtime.descriptor import TensorDescriptor
-from headrace.runtime.errors import ArgumentTypeError, LaunchError
+from headrace.runtime.errors import ArgumentOverflow, ArgumentTypeError, LaunchError
 
 DIVISOR = 16  # of integers, and of addresses in bytes
 CONSTANT = "constexpr"
@@ -88,7 +88,8 @@ class Binding:
             self.slots.append(value)
             return Scalar(dtype)
         if not isinstance(value, int) or dtype.wrap(value) != value:
-            raise ArgumentTypeError(f"{value!r} is not a value of its type, {dtype}")
+            fault = ArgumentOverflow if isinstance(value, int) else ArgumentTypeError
+            raise fault(f"{value!r} is not a value of its type, {dtype}")
         if dtype.pointee:
             self.slots.append(None)
         self.slots.append(value)

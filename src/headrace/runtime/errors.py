@@ -5,6 +5,7 @@ from headrace.frontend import StaticAssertionError
 from headrace.ir import CompileError, HeadraceError, OutOfResources
 
 __all__ = [
+    "ArgumentOverflow",
     "ArgumentTypeError",
     "AutotunerError",
     "BrokenRule",
@@ -26,6 +27,10 @@ class LaunchError(HeadraceError, ValueError):
 
 class ArgumentTypeError(LaunchError, TypeError):
     """A value that a kernel cannot take."""
+
+
+class ArgumentOverflow(LaunchError, OverflowError):
+    """An integer that its type cannot hold."""
 
 
 class BrokenRule(LaunchError, AssertionError):
