@@ -35,6 +35,7 @@ PACKAGE = "https://conda.anaconda.org/conda-forge/linux-64/triton-3.6.0-cuda129p
 SHA256 = "bd11c53ca07ab3f5e6fc3d922b0b4660178b56c91ba086509f4063b8adafffe9"
 TESTS, HELPERS = "etc/conda/test-files/triton/1/python/test", "lib/python3.13/site-packages/triton/_internal_testing.py"
 LEFT_OUT = "asserts on Triton's IR or PTX text"
+_TORCH_NAMES = {"bool": "u1", "float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 
 
 def fetch(into):
@@ -78,7 +79,7 @@ def run(options, tests):
         }
         launcher = [] if options.triton else ["-m", "headrace", "run"]
         command = [sys.executable, *launcher, "-m", "pytest", "-p", Path(__file__).stem, "-p", "no:cacheprovider"]
-        command += ["-q", "--tb=short" if options.verbose else "--tb=no", "-rN", "--disable-warnings"]
+        command += ["-q", "--tb=short" if options.verbose else "--tb=no", "-rN", "--continue-on-collection-errors", "--disable-warnings"]
         command += ["--device", options.device, "-k", options.k, *options.file.split(",")]
         command += ["-n", str(options.workers), "--max-worker-restart=1000"] if options.workers > 1 else []
         command += [f"--timeout={options.timeout}"] if importlib.util.find_spec("pytest_timeout") else []
@@ -146,16 +147,28 @@ def main():
 def pytest_sessionstart(session):
     """Supply `triton._internal_testing`. On the CPU, have the tests choose the cases that they would for an H100."""
     import torch
+    import triton
 
+    ours = triton.__name__ == "headrace"
+    if ours:  # The helpers lean on two of Triton's internals: this table, and the way that its settings are stored.
+        names = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)] + ["int1", "bfloat16"]
+        names += [name for name in dir(triton.language) if name.startswith("float")]
+        table = {name: getattr(triton.language, name).mangle() for name in names}
+        importlib.import_module("triton.runtime.jit").type_canonicalisation_dict = table | _TORCH_NAMES
     on_cpu = session.config.getoption("--device") == "cpu"
     torch.set_num_threads(1)
     if on_cpu:
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
+        torch.cuda.get_device_name = lambda device=None: "H100"
     spec = importlib.util.spec_from_file_location("triton._internal_testing", "_internal_testing.py")
     helpers = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(helpers)
     if on_cpu:
         helpers.get_current_target = lambda: types.SimpleNamespace(backend="cuda", arch=90, warp_size=32)
+        helpers.supports_tma, helpers.requires_tma = lambda **_: True, pytest.mark.skipif(False, reason="")
+    if ours:
+        groups = [group for group in vars(triton.knobs).values() if hasattr(type(group), "reset")]
+        helpers._fresh_knobs_impl = lambda **_: (lambda: triton.knobs, lambda: [group.reset() for group in groups])
 
 
 def pytest_collection_modifyitems(items):

@@ -23,9 +23,11 @@ class BoundMethod:
 
 
 def type_of(value: Any) -> Any:
+    if is_constant(value):
+        return tl.constexpr_type(value)
     if isinstance(value, tuple):
         return tl.tuple_type(map(type_of, value), getattr(value, "_fields", None))
-    return tl.constexpr_type(value) if is_constant(value) else getattr(value, "type", type(value))
+    return getattr(value, "type", type(value))
 
 
 def attribute(owner: Any, name: str, default: Any = _MISSING) -> Any:

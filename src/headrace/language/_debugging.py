@@ -34,6 +34,10 @@ def device_print(prefix: str, *args: Any, hex: bool = False) -> None:
     """Print each element of each argument, after `prefix`, when the kernel runs."""
     if not isinstance(prefix, str):
         raise CompileError(f"printing in a kernel starts with a string, but got {describe(prefix)}")
+    if args and not prefix.endswith(": "):
+        prefix = prefix.removesuffix(" ") + ": "
+    if len(prefix) > 2:
+        prefix = " " + prefix.removeprefix(" ")
     trace().add(ir.Print(prefix, tuple(as_tensor(each).handle for each in args), bool(hex)))
 
 
