@@ -19,6 +19,7 @@ from headrace.language._constants import base_value, describe, is_constant, plai
 from headrace.language._trace import Settings, Trace, is_builtin
 
 MAX_CALL_DEPTH = 48
+MAX_RECURSIVE_CALLS = 1 << 11
 MAX_UNROLLED_TRIPS = 1 << 14  # of one nest of loops
 MAX_STEPS = 1 << 17  # ops and statements in all
 
@@ -28,7 +29,8 @@ class Inliner(Trace):
 
     def __init__(self, ops: list[ir.Op], settings: Settings) -> None:
         super().__init__(ops, settings)
-        self._depth, self._copies, self._steps = 0, 1, 0
+        self._stack: list[JitSource] = []
+        self._copies, self._steps, self._recursive_calls = 1, 0, 0
 
     def add(self, op: OpT) -> OpT:
         self._steps += 1
@@ -84,9 +86,11 @@ class Inliner(Trace):
 
     def _inline(self, source: JitSource, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         site = self.location
-        if self._depth >= MAX_CALL_DEPTH:
+        self._recursive_calls += any(source is caller for caller in self._stack)
+        if len(self._stack) >= MAX_CALL_DEPTH or self._recursive_calls > MAX_RECURSIVE_CALLS:
             raise CompileError(
-                f"calls are nested more than {MAX_CALL_DEPTH} deep in {source.__name__}",
+                f"{source.__name__} recurses too much: calls may nest {MAX_CALL_DEPTH} deep, "
+                f"and {MAX_RECURSIVE_CALLS} may be recursive",
                 site and dataclasses.replace(site, caller=None),
                 hint="every call is inlined, so a recursion must end on a condition that is known at compile time",
             )
@@ -97,9 +101,10 @@ class Inliner(Trace):
                 f"wrong arguments for {source.__name__}({', '.join(source.arg_names)}): {error}"
             ) from None
         bound.apply_defaults()
-        self._depth += 1
+        self._stack.append(source)
         result = Frame(self, source, {name: plain(value) for name, value in bound.arguments.items()}, site).run()
-        self._depth, self.location = self._depth - 1, site
+        self._stack.pop()
+        self.location = site
         return result
 
 

@@ -75,9 +75,8 @@ class Carried:
     def settle(self, end: Scope) -> bool:
         """Finish the body, given the scope at its end. False if it has to be built again."""
         inside = self.scope_inside()
-        self._lost = {
-            name: Lost(f"it is first assigned in the loop at {self._location}") for name in end.keys() - inside
-        }
+        local = Lost(f"it is first assigned in the loop at {self._location}")
+        self._lost = {name: local for name in end if name not in inside}
         self._lost |= {name: end[name] for name in self._names if isinstance(end[name], Lost)}
         finals = {name: inside[name] if name in self._lost else end[name] for name in self._names}
 

@@ -174,6 +174,7 @@ def debug_barrier() -> None:
     trace().add(ir.Barrier())
 
 
+@method
 @must_use_result("it does not move the block pointer, but returns a new one")
 @primitive
 def advance(base: block_pointer, offsets: Any) -> block_pointer:

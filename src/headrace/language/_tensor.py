@@ -205,6 +205,8 @@ def convert(value: Any, target: dtype, toward_zero: bool = False) -> tensor:
     source = value.dtype
     if source.ir is target.ir:
         return value if source == target else tensor(value.handle, target)
+    if source.is_int() and target.is_int() and (known := ir.constant_of(value.handle)) is not None:
+        return constant(known, target, value.shape)
     if source.is_ptr() and not target.is_floating():
         if target.primitive_bitwidth == 64:
             return emit(ir.Bitcast(value.handle, target.ir), target)
@@ -268,7 +270,7 @@ def promote(left: Any, right: Any, dividing: bool = False) -> tuple[tensor, tens
         if weak.kind().value <= strong.kind().value:
             elements = [strong, strong]
     common = elements[0] if elements[0] is elements[1] else _common_type(elements[0], elements[1], dividing)
-    if dividing and common in (types.float16, types.bfloat16):
+    if dividing and common in (types.float16, types.bfloat16) and common in elements:
         common = types.float32
     shape = common_shape(*(each.shape for each in operands if isinstance(each, tensor)))
 
