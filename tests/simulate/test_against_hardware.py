@@ -267,7 +267,8 @@ def test_tensor_map_made_by_the_kernel():
     @%p0 st.shared.b32 [%r0+4096], 0; bar.sync 0;
     {"".join(f"@%first tensormap.replace.tile.{n}.shared::cta.b1024.{t} [%smem+4096], {v};" for n, t, v in fields)}
     bar.sync 0;
-    @%p0 tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%map], [%smem+4096], 128;
+    @%p0 tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned
+        [%map], [%smem+4096], 128;
     @%p0 fence.proxy.tensormap::generic.acquire.gpu [%map], 128;
     @%first mbarrier.arrive.expect_tx.shared::cta.b64 _, [%smem+8192], 512;
     @%first cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes
@@ -290,7 +291,8 @@ def test_cluster_and_plain_bulk_copies():
     st.async.weak.shared::cluster.{signal}.b32 [%r3+2048], %r4, [%r2+8192];
     @%first cp.async.bulk.shared::cluster.shared::cta.{signal} [%r2+3072], [%smem+7168], 512, [%r2+8192];
     mad.lo.u32 %r6, %r0, 256, %smem; mov.b16 %h0, 3;
-    @%first cp.async.bulk.shared::cluster.global.{signal}.multicast::cluster [%r6+4096], [%tile], 256, [%smem+8192], %h0;
+    @%first cp.async.bulk.shared::cluster.global.{signal}.multicast::cluster
+        [%r6+4096], [%tile], 256, [%smem+8192], %h0;
     {wait_for("%smem+8192")} barrier.cluster.arrive; barrier.cluster.wait; fence.proxy.async; bar.sync 0;
     @%first cp.async.bulk.global.shared::cta.bulk_group [%tile], [%smem], 6144;
     @%first cp.reduce.async.bulk.global.shared::cta.bulk_group.add.u32 [%tile+6144], [%smem], 2048;

@@ -252,9 +252,8 @@ class Kernel:
         for i, (a, b) in enumerate(zip(a_operands, b_descriptors, strict=True)):
             transposes = ("" if a.startswith("{") else "0, ") + ("0" if b_k_major else "1")
             shape = f"m64n{2 * len(acc)}k16.f32.bf16.bf16"
-            p(
-                f"wgmma.mma_async.sync.aligned.{shape} {vec(acc)}, {a}, {b}, {1 if i else accumulate}, 1, 1, {transposes}"
-            )
+            keep = 1 if i else accumulate
+            p(f"wgmma.mma_async.sync.aligned.{shape} {vec(acc)}, {a}, {b}, {keep}, 1, 1, {transposes}")
         p("wgmma.commit_group.sync.aligned")
 
     def mma_stage(self, stage, step, warp):

@@ -193,7 +193,8 @@ FAMILIES = {
         *forms(ATOMIC, "222", "32", "add.noftz", "f16x2|bf16x2", "global"),
         Form("st.global.b32 [%global], $1; atom.global.cas.b32 $0, [%global], $2, $3; ld.b32 $0, [%global];", "rkkr"),
         *forms(
-            "st.v2.b32 [%global], {{$1, $2}}; red.global.{1}.noftz.v2.{0} [%global], {{$2, $1}}; ld.b32 $0, [%global+4];",
+            "st.v2.b32 [%global], {{$1, $2}}; red.global.{1}.noftz.v2.{0} [%global], {{$2, $1}};"
+            "ld.b32 $0, [%global+4];",
             "000",
             "f16x2|bf16x2",
             "add|min|max",

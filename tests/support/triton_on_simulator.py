@@ -4,7 +4,9 @@ Triton's PTX is known to work on hardware, so it is a test of the simulator that
 """
 
 import dataclasses
+import os
 import struct
+import tempfile
 from contextlib import contextmanager
 from unittest import mock
 
@@ -90,6 +92,8 @@ def pack(kind, value):
 def triton_on_simulator(arch, checks=None, load=None):
     """Within this context, `kernel[grid](...)` compiles for `sm_<arch>` and runs in the simulator."""
     with (
+        tempfile.TemporaryDirectory() as cache,  # its binaries are not real, so must not reach the user's cache
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache),
         mock.patch.object(triton.runtime.driver, "_active", SimulatorDriver(arch, checks, load)),
         mock.patch.object(CUDABackend, "make_cubin", lambda self, ptx, *_: ptx.encode()),
     ):

@@ -260,14 +260,14 @@ class SharedMemory(Space):
         if self.shadow is None:
             return
         party = block.party(threads)
-        if access == Access.READ:
-            self.shadow.read(party, offsets, size)
-        elif access == Access.WRITE:
-            self.shadow.write(party, offsets, size, unchanged=self.gather(offsets, size) == data)
-        else:
+        if Access.STRONG in access:
             self.shadow.update(party, offsets, size, initializes=Access.READ not in access)
             if Access.RELEASE in access or (self._released and Access.READ in access):
                 self._synchronize(block, threads, offsets, access)
+        elif data is None:
+            self.shadow.read(party, offsets, size)
+        else:
+            self.shadow.write(party, offsets, size, unchanged=self.gather(offsets, size) == data)
 
     def _synchronize(self, block: Block, threads: np.ndarray, offsets: np.ndarray, access: Access) -> None:
         order = block.order
