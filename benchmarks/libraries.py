@@ -25,7 +25,8 @@ from libraries_ops import OPS, SIZES, Inputs, outputs_of, thin_autotuning
 from libraries_setup import LAUNCHERS, add_source_option, environment, require
 
 LIGER = ["liger/rms_norm", "liger/layer_norm", "liger/swiglu", "liger/rope", "liger/cross_entropy"]
-FLA = ["fla/chunk_gated_delta_rule", "fla/chunk_gla", "fla/fused_recurrent_delta_rule"]
+# On Hopper, fla refuses Triton 3.6 the backward pass of the gated delta rule, so the plain one stands for it.
+FLA = ["fla/chunk_delta_rule", "fla/chunk_gla", "fla/fused_recurrent_delta_rule"]
 REPEATS = 11
 
 

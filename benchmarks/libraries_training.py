@@ -33,11 +33,12 @@ PLAIN = SimpleNamespace(
 
 
 def liger_ops() -> SimpleNamespace:
+    losses = function("fused_linear_cross_entropy", "LigerFusedLinearCrossEntropyFunction")
     return SimpleNamespace(
         norm=function("rms_norm", "LigerRMSNormFunction", EPS),
         rope=function("rope", "LigerRopeFunction"),
         gate=function("swiglu", "LigerSiLUMulFunction"),
-        loss=function("fused_linear_cross_entropy", "LigerFusedLinearCrossEntropyFunction"),
+        loss=lambda *tensors: losses(*tensors)[0],
     )
 
 

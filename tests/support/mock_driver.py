@@ -9,6 +9,7 @@ import struct
 import threading
 from ctypes import c_char_p, c_float, c_int, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from cuda.bindings import driver as reference
@@ -44,10 +45,12 @@ class DeviceTensor(torch.Tensor):
 
 
 class MockDriver:
+    sources: ClassVar = {}  # a kernel may outlive the mock under which it was assembled
+
     def __init__(self, monkeypatch, devices=1):
         self.devices, self.simulate = devices, False
         self.launches, self.encoded, self.calls = [], [], []
-        self.memory, self.functions, self.sources = {}, [], {}
+        self.memory, self.functions = {}, []
         self.thread, self.callbacks, self.faults = threading.local(), [], []
         self.clock, self.events, self.cost = 0.0, [], lambda launch: 1.0
         assemble = code.cached_binary

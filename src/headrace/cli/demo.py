@@ -18,6 +18,7 @@ from headrace.runtime import cuda, knobs
 from headrace.runtime.buffers import DeviceArray
 from headrace.runtime.kernel import CompiledKernel
 
+_GPU_SIZES, _HOST_SIZES = (4096, 4096, 4096), (200, 256, 400)
 _TOLERANCE = 2e-3  # rounding the result to float16 costs up to 2**-11
 
 
@@ -38,7 +39,7 @@ def matmul(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexp
 def main(simulate: bool) -> int:
     console = Console(highlight=False, markup=False)
     on_gpu = cuda.is_available() and not simulate
-    m, n, k = (4096, 4096, 4096) if on_gpu else (200, 256, 400)
+    m, n, k = _GPU_SIZES if on_gpu else _HOST_SIZES
     random = np.random.default_rng(0)
     a, b = (random.standard_normal(shape, np.float32).astype(np.float16) for shape in ((m, k), (k, n)))
     arrays = [DeviceArray.of(x) if on_gpu else x for x in (a, b, np.full((m, n), np.nan, np.float16))]

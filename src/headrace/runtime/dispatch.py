@@ -42,7 +42,7 @@ knobs.listeners.append(forget_launchers)
 
 
 class Dispatcher(dict[tuple[type, ...], Launcher]):
-    """Call `launch(grid, stream, *args, **kwargs)`, or `bind(*args, **kwargs)` for the arguments and options alone."""
+    """Call `launch(grid, ...)` or `launch_on(stream, grid, ...)`. `bind(...)` just gives the arguments and options."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
@@ -56,7 +56,8 @@ class Dispatcher(dict[tuple[type, ...], Launcher]):
         names = "".join(f"{parameter.name}, " for parameter in parameters)
         classes = "".join(f"{parameter.name}.__class__, " for parameter in parameters)
         call = f"_hr_by_classes[({classes})](_hr_grid, _hr_stream, _hr_options, {names})"
-        self.launch = self._with_signature(["_hr_grid", "_hr_stream", "/"], call)
+        self.launch = self._with_signature(["_hr_grid", "/"], call)
+        self.launch_on = self._with_signature(["_hr_stream", "_hr_grid", "/"], call)
         self.bind = self._with_signature([], f"({names}), _hr_options")
         _dispatchers.add(self)
 
@@ -69,7 +70,7 @@ class Dispatcher(dict[tuple[type, ...], Launcher]):
             heads.append(parameter.name + f"=_hr_parameters[{i}].default" * has_default)
         # A parameter with an option's name, such as num_warps, is both.
         body = [f"_hr_options[{p.name!r}] = {p.name}" for p in self._parameters if p.name in FIELDS]
-        scope = {"_hr_by_classes": self, "_hr_parameters": self._parameters}
+        scope = {"_hr_stream": None, "_hr_by_classes": self, "_hr_parameters": self._parameters}
         return define(self._name, [*heads, "**_hr_options"], [*body, f"return {result}"], scope)
 
     def __missing__(self, classes: tuple[type, ...]) -> Launcher:
@@ -82,8 +83,9 @@ class Dispatcher(dict[tuple[type, ...], Launcher]):
             steps, keys, slots = steps + step, keys + key, slots + slot
         named = ", ".join(f"{parameter.name!r}: a{i}" for i, parameter in enumerate(self._parameters))
         body = [
-            *steps,
-            f"key = ({', '.join(keys)}, *options.items())",
+            f"try: {'; '.join(steps) or 'pass'}",
+            f"except RuntimeError: miss(None, [{', '.join(names)}], options); raise",  # `miss` names the argument
+            f"key = ({', '.join(keys)}, tuple(options.items()) if options else None)",
             "try: launcher = launchers.get(key)",
             "except TypeError: launcher = key = None",  # an option cannot be hashed
             f"if launcher is None or is_stale(): launcher = miss(key, [{', '.join(names)}], options)",

@@ -1,5 +1,7 @@
 """The errors of launching, and Triton's names for those of compiling."""
 
+from types import TracebackType
+
 from headrace.backends.nvidia.assembler import AssemblerError
 from headrace.frontend import StaticAssertionError
 from headrace.ir import CompileError, HeadraceError, OutOfResources
@@ -12,6 +14,7 @@ __all__ = [
     "CompilationError",
     "CompileTimeAssertionFailure",
     "DriverError",
+    "GlobalChanged",
     "InterpreterError",
     "LaunchError",
     "OutOfResources",
@@ -41,9 +44,26 @@ class DriverError(HeadraceError, RuntimeError):
     """The GPU's driver is missing, or a call to it has failed."""
 
 
+class GlobalChanged(HeadraceError, RuntimeError):
+    """A global that a kernel has compiled in has been given another value."""
+
+
 class AutotunerError(HeadraceError):
     """An autotuner has no configuration to choose."""
 
+
+class _UsersFramesOnly:
+    """An error in a kernel says where it is. The compiler's frames would only bury that."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if traceback and isinstance(error, CompileError | OutOfResources):
+            traceback.tb_next = None
+
+
+users_frames_only = _UsersFramesOnly()
 
 TritonError = InterpreterError = HeadraceError
 CompilationError = UnsupportedLanguageConstruct = CompileError

@@ -6,16 +6,16 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from types import MethodType
 from typing import Any, Generic, TypeVar
 
-from headrace import ir
 from headrace.frontend import ConstexprFunction, JitSource, KernelParam, Source, constexpr_function
 from headrace.language import target_info
 from headrace.runtime import knobs, placement
 from headrace.runtime.arguments import Binding, Parameter, declared_type, spell
 from headrace.runtime.arrays import HOST, MockTensor, TensorWrapper, reinterpret
 from headrace.runtime.dispatch import Dispatcher
-from headrace.runtime.errors import HeadraceError
+from headrace.runtime.errors import GlobalChanged, users_frames_only
 from headrace.runtime.kernel import CompiledKernel
 from headrace.runtime.launcher import Launcher
 from headrace.runtime.options import LaunchOptions
@@ -39,10 +39,6 @@ __all__ = [
 
 T = TypeVar("T")
 JITCallable = Source
-
-
-class GlobalChanged(HeadraceError, RuntimeError):
-    """A global that a kernel has compiled in has been given another value."""
 
 
 class KernelInterface(Generic[T]):
@@ -96,6 +92,10 @@ class JITFunction(JitSource, KernelInterface[T]):
     def __repr__(self) -> str:
         return f"JITFunction({self.module}:{self.__name__})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        local = "_dispatcher", "device_caches"
+        return {name: value for name, value in vars(self).items() if name not in local}
+
     def repr(self, specialization: Any) -> str:
         return self._repr(specialization) if self._repr else self.__name__
 
@@ -103,18 +103,18 @@ class JITFunction(JitSource, KernelInterface[T]):
         self.pre_run_hooks.append(hook)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        if getattr(self.run, "__func__", None) is _PLAIN_RUN and not self.pre_run_hooks:
-            return partial(self._dispatcher.launch, grid, None)
+        if getattr(self.run, "__func__", None) is _PLAIN_RUN and not self.pre_run_hooks and grid is not None:
+            return MethodType(self._dispatcher.launch, grid)  # like partial, but quicker
         return super().__getitem__(grid)
 
     def run(self, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         for hook in self.pre_run_hooks:
             hook(*args, **kwargs)
         if not warmup:
-            return self._dispatcher.launch(grid, None, *args, **kwargs)
+            return self._dispatcher.launch(grid, *args, **kwargs)
         kernel, where = self.specialize(*args, **kwargs)
         if kernel is not None:
-            with _users_frames_only:
+            with users_frames_only:
                 _ = kernel.build() if where.interpreted else kernel.binary if where.device else kernel.code
         return kernel
 
@@ -149,7 +149,7 @@ class JITFunction(JitSource, KernelInterface[T]):
         return Dispatcher(self.__name__, self._parameters, self._resolve, self.globals_changed)
 
     def _resolve(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Launcher, bool]:
-        with _users_frames_only:
+        with users_frames_only:
             binding = Binding(self.__name__, self._parameters, args)
             where = placement.place(self.__name__, binding)
             kernel = self._kernel_for(binding, options, where, warmup=False)
@@ -199,20 +199,6 @@ _PLAIN_RUN = JITFunction.run
 class JitFunctionInfo:
     def __init__(self, module: str, name: str, jit_function: JITFunction[Any]) -> None:
         self.module, self.name, self.jit_function = module, name, jit_function
-
-
-class _UsersFramesOnly:
-    """An error in a kernel says where it is. The compiler's frames would only bury that."""
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
-        if isinstance(error, ir.CompileError | ir.OutOfResources):
-            traceback.tb_next = None
-
-
-_users_frames_only = _UsersFramesOnly()
 
 
 def jit(

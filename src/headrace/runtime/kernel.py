@@ -16,7 +16,7 @@ from headrace.ir.plan import Guard, LaunchPlan
 from headrace.runtime import code, cuda, host, knobs, launcher, placement, store
 from headrace.runtime.arguments import CONSTANT, DIVISOR, LOCAL, Binding, Declared, Parameter, spell
 from headrace.runtime.dispatch import Dispatcher
-from headrace.runtime.errors import ArgumentTypeError, LaunchError
+from headrace.runtime.errors import ArgumentTypeError, LaunchError, users_frames_only
 from headrace.runtime.launcher import Engine, Launcher
 from headrace.runtime.options import LaunchOptions
 from headrace.runtime.placement import Placement
@@ -44,7 +44,9 @@ def target_for(target: GPUTarget | Target | str | None) -> Target:
         return placement.by_default().target
     if not isinstance(target, GPUTarget):
         raise ArgumentTypeError(f"a target is a GPUTarget or a name such as 'sm_90', not {target!r}")
-    return target_named(f"sm_{target.arch}" if target.backend in ("cuda", "cpu") else str(target.arch))
+    if target.backend == "cpu":
+        return placement.on_host().target
+    return target_named(f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch))
 
 
 KernelMetadata: Any = namedtuple(  # type: ignore[misc]
@@ -89,6 +91,13 @@ class _Forms(Mapping[str, Any]):
         return len(self._kernel.code.texts) + 1
 
 
+class _Unshared(dict[Any, Any]):
+    """A table of things that belong to this process. Inductor pickles kernels, and this comes back empty."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unshared, ()
+
+
 class CompiledKernel:
     """Each step is taken when its result is first needed: the interpreter needs no code, and the simulator no cubin."""
 
@@ -102,9 +111,10 @@ class CompiledKernel:
             store.fingerprint(), src.fn.cache_key, src.name, arguments, target, options, sorted(map(repr, refused))
         )
         self.function: int | None = None
-        self._functions: dict[cuda.Device, int] = {}
-        self._launchers: dict[object, Launcher] = {}
-        self._variants: dict[frozenset[Guard], CompiledKernel] = {}
+        self._functions: dict[cuda.Device, int] = _Unshared()
+        self._launchers: dict[object, Launcher] = _Unshared()
+        self._variants: dict[frozenset[Guard], CompiledKernel] = _Unshared()
+        self._tile: ir.Kernel | None = None
 
     def __repr__(self) -> str:
         return f"<CompiledKernel {self.src.name} for {self.target.name}>"
@@ -113,6 +123,8 @@ class CompiledKernel:
 
     def build(self) -> ir.Kernel:
         """The kernel as tile IR."""
+        if self._tile is not None:
+            return self._tile.clone()
         options = self.options
         with code.compiling:
             kernel = frontend.build(
@@ -142,12 +154,18 @@ class CompiledKernel:
             self._binary = code.cached_binary(self.code.texts["ptx"], self.target, self.options.enable_fp_fusion)
         return self._binary
 
+    def finish(self) -> None:
+        """Take every step now, and keep the tile IR: then variants can be made where the Python function is gone."""
+        self._tile = self.build()
+        _ = self.binary
+
     def variant(self, failed: frozenset[Guard]) -> CompiledKernel:
         """The same kernel, compiled without relying on these guards."""
         if failed & self.refused:
             raise ir.InvalidIR(f"the plan of {self.src.name} relies on guards that were refused: {failed}")
         if failed not in self._variants:
-            self._variants[failed] = CompiledKernel(self.src, self.target, self.options, self.refused | failed)
+            twin = CompiledKernel(self.src, self.target, self.options, self.refused | failed)
+            twin._tile, self._variants[failed] = self._tile, twin
         return self._variants[failed]
 
     # What it says of itself.
@@ -254,11 +272,17 @@ class CompiledKernel:
         return partial(self._call, grid)
 
     def _call(self, grid: Any, *args: Any, stream: int | None = None) -> Any:
-        return self._dispatcher.launch(grid, stream, *args)
+        return self._launch(stream, grid, *args)
 
-    def run(self, x: int, y: int, z: int, stream: int, *rest: Any) -> None:
-        """Triton's lowest entry: after the stream come five handles and hooks, which we find ourselves."""
-        self._dispatcher.launch((x, y, z), stream, *rest[5:])
+    @property
+    def run(self) -> Callable[..., None]:
+        """Triton's lowest entry. Of the five handles and hooks between the stream and the arguments, none is needed."""
+        launch = self._launch
+
+        def run(x: int, y: int, z: int, stream: int, _1: Any, _2: Any, _3: Any, _4: Any, _5: Any, *args: Any) -> None:
+            launch(stream, (x, y, z), *args)
+
+        return run
 
     @cached_property
     def _parameters(self) -> list[Parameter]:
@@ -272,9 +296,11 @@ class CompiledKernel:
             parameters.insert(0, parameter)
         return parameters
 
-    @cached_property
-    def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self.src.name, self._parameters, self._resolve)
+    @property
+    def _launch(self) -> Launcher:
+        if "any" not in self._launchers:
+            self._launchers["any"] = Dispatcher(self.src.name, self._parameters, self._resolve).launch_on
+        return self._launchers["any"]
 
     def _resolve(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Launcher, bool]:
         binding = Binding(self.src.name, self._parameters, args)
@@ -312,9 +338,13 @@ def compile(
     if not isinstance(src, ASTSource):
         raise ArgumentTypeError(f"compile needs an ASTSource, not a {type(src).__name__}")
     given = {"debug": getattr(src.fn, "debug", None), **(options or {})}
-    kernel = CompiledKernel(src, target_for(target), LaunchOptions.parse(given, strict=False))
-    try:
-        _ = kernel.code
-    except ir.CompileError as error:
-        raise error.with_traceback(None) from error.__cause__
+    # Inductor says so in a kernel's decorator when C++ of its own will launch the binary, knowing nothing of our plan.
+    is_exported = any("'store_cubin': True" in line for line in src.fn.raw_src)
+    chosen = LaunchOptions.parse(given | {"guards": False} if is_exported else given, strict=False)
+    kernel = CompiledKernel(src, target_for(target), chosen)
+    with users_frames_only:
+        kernel.finish()
+    plan = kernel.plan
+    if is_exported and (plan.tensor_maps or plan.scratch_bytes or plan.threads != 32 * chosen.num_warps):
+        raise LaunchError(f"{src.name} needs Headrace's launcher, so it cannot go into Inductor's C++ wrapper")
     return kernel

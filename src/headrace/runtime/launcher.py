@@ -79,10 +79,13 @@ def generate(
         slots.insert(position, f"idle{position}")
     values, arrays = [f"p{i}" for i in indices], [f"array{i}" for i in pointers]
     scope: dict[str, Any] = {"name": name, "result": result, "reach": reach, "checked_grid": checked_grid}
-    scope |= {"PADDING": {1: (1, 1), 2: (1,), 3: ()}, "current_stream": engine.current_stream}
+    scope["current_stream"] = engine.current_stream
     body = [
-        "try: x, y, z = *grid, *PADDING[len(grid)]",
-        "except (TypeError, KeyError): x, y, z = checked_grid(name, grid)",
+        "match grid:",
+        "    case (x,): y = z = 1",
+        "    case (x, y): z = 1",
+        "    case (x, y, z): pass",
+        "    case _: x, y, z = checked_grid(name, grid)",
         "if not (x and y and z): return result",
     ]
     for i, tensor_map in enumerate(plan.tensor_maps):
