@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from headrace import ir
-from headrace.analysis.uses import merges
+from headrace.analysis.uses import Uses, merges
 from headrace.ir import Block, Kernel, Op, Value, Vector
 from headrace.layout import axis_bits
 
@@ -62,8 +62,14 @@ class Alignment:
         self._is_natural = is_natural
         self._facts: dict[Value, Facts] = {}
         self._promises: dict[Value, list[ir.Promise]] = defaultdict(list)
+        self._local: set[Op] = set()  # promises that hold only in the branch that makes them
+        uses = Uses(kernel.body)
         for promise in kernel.find(ir.Promise):
-            self._promises[promise.subject].append(promise)
+            home = uses.block[promise.subject]
+            if any(isinstance(op, ir.If) and uses.ancestor_in(home, op) for op in uses.enclosing(promise)):
+                self._local.add(promise)
+            else:
+                self._promises[promise.subject].append(promise)
         for param in kernel.params:
             self._record(param, None)
         self._visit(kernel.body)
@@ -82,10 +88,10 @@ class Alignment:
             choices.append(Vector(axis, min(facts.run, facts.multiple, masked_alike, widest), facts.run))
         return max(choices, key=lambda v: (v.width, v.run, pointer.shape[v.axis] > 1, v.axis), default=None)
 
-    def _record(self, value: Value, derived: Iterable[Axis] | None) -> None:
+    def _record(self, value: Value, derived: Iterable[Axis] | None, *local: ir.Promise) -> None:
         sides = _sides(value)
         facts = [Axis()] * len(sides) if derived is None else list(derived)
-        for promise in sorted(self._promises.get(value, ()), key=lambda promise: promise.fact):
+        for promise in (*self._promises.get(value, ()), *local):
             unit = value.dtype.pointee.itemsize if value.dtype.pointee else 1
             for i, stated in enumerate(promise.amounts):
                 amount, old = max(stated & -stated, 1), facts[i]
@@ -96,6 +102,8 @@ class Alignment:
                 else:
                     facts[i] = old._replace(run=max(old.run, amount))
         largest = min(_HUGE, 1 << (value.dtype.bits - 1))
+        if any(axis.run > 1 for axis in facts):  # then not every element can be a multiple, whatever was promised
+            facts = [axis if axis.run > 1 else axis._replace(multiple=1) for axis in facts]
         everywhere = _everywhere(tuple(facts))
         self._facts[value] = tuple(
             Axis(min(axis.run, side), min(axis.same, side), min(max(axis.multiple_at(side), everywhere), largest))
@@ -103,7 +111,11 @@ class Alignment:
         )
 
     def _visit(self, block: Block) -> None:
+        outside: dict[Value, Facts] = {}
         for op in block.ops:
+            if op in self._local and isinstance(op, ir.Promise):
+                outside.setdefault(op.subject, self[op.subject])
+                self._record(op.subject, self[op.subject], op)
             if isinstance(op, ir.For | ir.While | ir.If):
                 self._visit_control(op)
                 continue
@@ -113,6 +125,7 @@ class Alignment:
                 self._visit(region)
             for result in op.results:
                 self._record(result, self._derive(op) if len(op.results) == 1 else None)
+        self._facts.update(outside)
 
     def _visit_control(self, op: Op) -> None:
         """Start from the facts of the initial values, and weaken them until a trip preserves them."""

@@ -56,3 +56,10 @@ class Effects:
         if ours & theirs or ANYWHERE in ours | theirs:
             return None
         return sorted(Disjoint(min(a, b), max(a, b)) for a in ours for b in theirs)
+
+
+def can_run_early(op: Op) -> bool:
+    """Whether `op` may run where the program would not have run it: it is pure, modest, and divides by no variable."""
+    if isinstance(op, ir.Binary) and op.kind in ("div", "rem") and op.left.dtype.is_integer:
+        return bool(ir.constant_of(op.right))
+    return not (op.effects or op.regions or isinstance(op, ir.Dot))

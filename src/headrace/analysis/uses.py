@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from headrace.ir import Block, For, If, Op, Value, While
 
@@ -52,5 +52,24 @@ class Uses:
         """The op of `block` that is `op`, or holds it."""
         return next((outer for outer in (op, *self.enclosing(op)) if self.block[outer] is block), None)
 
+    def outermost_site(self, op: Op, values: Iterable[Value]) -> Op:
+        """The outermost loop around `op` in which none of `values` changes, or else `op` itself."""
+        site, homes = op, {self.block[value] for value in values}
+        for outer in self.enclosing(op):
+            if homes.intersection(outer.regions):
+                break
+            site = site if isinstance(outer, If) else outer
+        return site
+
     def loop_depth(self, op: Op) -> int:
         return sum(isinstance(outer, For | While) for outer in self.enclosing(op))
+
+
+def needed_by(ops: Sequence[Op], values: Iterable[Value], pure_only: bool = False) -> list[Op]:
+    """Those of `ops` that `values` depend on, in order."""
+    needed, found = set(values), []
+    for op in reversed(ops):
+        if needed.intersection(op.results) and not (pure_only and op.all_effects()):
+            found.append(op)
+            needed.update(op.inputs())
+    return found[::-1]

@@ -35,6 +35,8 @@ from headrace.ir.memory import (
     Vector,
     pointee_of,
 )
+from headrace.ir.ranges import has_next, has_trips, trip_count
+from headrace.ir.rewrite import Edits, rewrite
 from headrace.ir.shared import (
     Advance,
     Alloc,

@@ -194,6 +194,12 @@ class Op:
         for region in self.regions:
             region.substitute(replacements)
 
+    def changed(self, **fields: Any) -> Self:
+        """A new op, with new results, that takes over this one's regions and differs in `fields`."""
+        twin = dataclasses.replace(self, **fields)  # type: ignore[type-var]
+        twin.location, twin.placement = self.location, self.placement
+        return twin
+
     def clone(self, replacements: dict[Value, Value]) -> Self:
         """A deep copy that uses `replacements`, to which its own results are added."""
         twin = object.__new__(type(self))

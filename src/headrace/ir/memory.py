@@ -130,7 +130,7 @@ class BoxAccess(Op):
 
 @op("load_box", Effect.READS)
 class LoadBox(BoxAccess):
-    """Elements outside the tensor are zero, or NaN if `pad_nan`."""
+    """Elements outside the tensor are zero, or NaN if `pad_nan`. Unless `when` holds, the result is undefined."""
 
     base: Value
     extents: tuple[Value, ...]
@@ -139,6 +139,7 @@ class LoadBox(BoxAccess):
     shape: Shape
     pad_nan: bool = False
     rows: Value | None = None
+    when: Value | None = None
 
     def infer(self) -> Iterable[Type]:
         return (self.box(self.shape),)

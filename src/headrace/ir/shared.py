@@ -219,13 +219,17 @@ class BuildMap(Op):
 
 @op("copy_box_in", Effect.READS | Effect.SHARED)
 class CopyBoxIn(Op):
-    """Start the bulk copies, each of shape `box`, that fill `view`. Their bytes count towards a signal."""
+    """Start the bulk copies, each of shape `box`, that fill `view`. Their bytes count towards a signal.
+
+    `shape` is the view's, with the sides of one that give it the tensor's rank.
+    """
 
     view: Value
     map: Value
     origin: tuple[Value, ...]
     signals: Value
     slot: Value
+    shape: Shape
     box: Shape
     base: Value  # only to say whose memory is read
     when: Value | None = None
@@ -238,6 +242,7 @@ class CopyBoxOut(Op):
     view: Value
     map: Value
     origin: tuple[Value, ...]
+    shape: Shape
     box: Shape
     base: Value  # only to say whose memory is written
     reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None

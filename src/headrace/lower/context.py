@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 from headrace.ir import U32, Block, Buffer, Kernel, Op, Remarks, Value
 from headrace.layout import Layout, blocked, log2
-from headrace.targets import Target
+from headrace.targets import Options, Target
 from headrace.thread import Operand, Region, ThreadBuilder
 
 Rule = Callable[["Lowering", Any], None]
@@ -40,6 +40,8 @@ class Machine(Protocol):
     """What lowering needs from a back end."""
 
     rules: Rules
+    options: Options
+    declarations: dict[str, str]  # what the module needs besides the kernel, by name
 
     def move_matrices(
         self,
@@ -64,8 +66,12 @@ class Lowering:
         self.b = ThreadBuilder()
         self.tiles: dict[Value, Sequence[Operand]] = {}
         self.views: dict[Value, View] = {}
+        self.owners: dict[Region, Hashable] = {}  # for the touches of the asynchronous copies that fill each
+        self.exchange_bytes = 32768  # a larger conversion goes through shared memory in rounds
+        self.announce: Callable[[Op], None] = lambda op: None  # called before each op's rule
         self.divergent = False  # whether the scalar code being lowered differs from thread to thread
         self.thread: Operand = self.b.special("thread_id", None, 32, warps * target.lanes - 1)
+        self.warp = self._uniform_warp()
 
     def __getitem__(self, value: Value) -> Sequence[Operand]:
         return self.tiles[value]
@@ -94,6 +100,7 @@ class Lowering:
         outer = self.b.location
         for op in block.ops:
             self.b.location = op.location or outer
+            self.announce(op)
             self.machine.rules[type(op)](self, op)
         self.b.location = outer
 
@@ -113,8 +120,7 @@ class Lowering:
     def lane(self) -> Operand:
         return self.b.and_(self.thread, self.target.lanes - 1)
 
-    @property
-    def warp(self) -> Operand:
+    def _uniform_warp(self) -> Operand:
         """The warp's number, in a form that the assembler can tell is the same for all its lanes."""
         if self.warps == 1:
             return 0
@@ -148,3 +154,7 @@ class Lowering:
     def is_writer(self, layout: Layout) -> Operand:
         """True in exactly one of the threads that hold any given element."""
         return self.b.compare("eq", U32, self.b.and_(self.thread, layout.copies), 0)
+
+    def thread_bit(self, position: int) -> Operand:
+        """Whether this bit of the thread's number is set."""
+        return self.b.compare("ne", U32, self.b.and_(self.thread, 1 << position), 0)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from headrace.targets.options import Options
+
 
 @dataclass(frozen=True)
 class Target:

@@ -16,8 +16,9 @@ back end prints; `dtype` is that of the operands.
     "store_shared"  address, then the values, likewise
     "shuffle"       a 32-bit value, the lane to read it from
     "shuffle_xor"   a 32-bit value, what to XOR this lane's number with
-    "barrier"       of all the threads that run this code
-    "engine_fence"  makes this thread's writes to shared memory visible to the asynchronous engines
+    "add_shared"    address, value: an atomic add with no result
+    "barrier"       of all the threads that run this code. With a `detail` of "shared" or "global", each first makes
+                    its writes to that memory visible to the asynchronous engines
     "asm"           the vendor's own text in `detail`, where $0, $1, ... are the results and then the arguments
 """
 
@@ -139,6 +140,7 @@ class Use(enum.Enum):
     ENGINE_WRITE = enum.auto()  # the bulk copy engine starts to write it
     READ_DONE = enum.auto()  # this thread has waited for an asynchronous read
     WRITE_DONE = enum.auto()  # this thread has waited for its asynchronous copies
+    ENGINE_DONE = enum.auto()  # this thread has waited for the writes of the bulk copy engine
 
 
 @dataclass(eq=False, slots=True)

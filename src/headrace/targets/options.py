@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
-    """Hints, never meaning: none changes a result beyond the rounding of a sum, and what does not fit is scaled down."""
+    """Hints, never meaning: none changes a result beyond the rounding of a sum. What does not fit is scaled down."""
 
     num_warps: int = 4
     num_stages: int = 3

@@ -1,0 +1,164 @@
+"""The bulk copy engine (TMA), its tensor maps, and the mbarriers on which its loads complete.
+
+One elected thread of the first warp issues every copy. It alone can wait for its stores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+from headrace import ir
+from headrace.backends.nvidia.memory import vector_operand
+from headrace.ir import U32, Value
+from headrace.layout import axis_bits, combine
+from headrace.lower.context import Lowering, Rules, View
+from headrace.thread import Kind, Operand, Region, Use
+
+RULES = Rules()
+
+_ELEMENT_CODES = {ir.U32: 2, ir.I32: 3, ir.U64: 4, ir.I64: 5, ir.F16: 6, ir.F32: 7, ir.F64: 9, ir.BF16: 10}
+_SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
+
+_WAIT = """{
+\t.reg .pred done;
+waiting:
+\tmbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;
+\t@!done bra waiting;
+\t}"""
+
+
+def _first_warp(cx: Lowering, when: Value | None = None) -> Operand:
+    return cx.b.and_(cx.b.compare("eq", U32, cx.warp, 0), cx.scalar(when) if when else 1, 1)
+
+
+def _elected(cx: Lowering) -> Operand:
+    return cx.b.asm("elect.sync _|$0, 0xffffffff;", (), (1,), kind=Kind.READ)[0]
+
+
+def _issuer(cx: Lowering, when: Value | None = None) -> Operand:
+    return cx.b.and_(_elected(cx), _first_warp(cx, when), 1)
+
+
+def _signal(cx: Lowering, signals: Value, slot: Value) -> Operand:
+    return cx.b.add(cx.views[signals].address, cx.b.mul(cx.scalar(slot), 8))
+
+
+@RULES.rule(ir.AllocSignals)
+def alloc_signals(cx: Lowering, op: ir.AllocSignals) -> None:
+    b, region = cx.b, Region(8 * op.slots, 8, "signals of bulk copies", op.location)
+    cx.views[op.result] = View(region, b.address(region), ir.buffer_of(op.result))
+    b.touch(region, Use.WRITE)
+    for slot in range(op.slots):
+        text = f"mbarrier.init.shared::cta.b64 [$0+{8 * slot}], {op.arrivals};"
+        b.asm(text, [b.address(region)], when=b.compare("eq", U32, cx.thread, 0))
+
+
+@RULES.rule(ir.Expect)
+def expect(cx: Lowering, op: ir.Expect) -> None:
+    cx.b.touch(cx.views[op.signals].region, Use.ENGINE_WRITE)
+    text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {op.size};"
+    cx.b.asm(text, [_signal(cx, op.signals, op.slot)], when=_issuer(cx, op.when))
+
+
+@RULES.rule(ir.WaitSignal)
+def wait_signal(cx: Lowering, op: ir.WaitSignal) -> None:
+    b = cx.b
+    b.touch(cx.views[op.signals].region, Use.READ)  # a signal is not armed again until every thread has seen it
+    operands = [_signal(cx, op.signals, op.slot), cx.scalar(op.phase)]
+    b.branch(cx.scalar(op.when) if op.when else 1, lambda: b.asm(_WAIT, operands))
+    for buffer in op.buffers:
+        b.touch(cx.views[buffer].region, Use.RESERVE)
+
+
+def _boxes(cx: Lowering, op: ir.CopyBoxIn | ir.CopyBoxOut) -> Iterator[tuple[Operand, list[Operand]]]:
+    """Each box's place in shared memory, and its coordinates, innermost first."""
+    b, view = cx.b, cx.views[op.view]
+    offsets = view.type.swizzle.plain_offsets(view.type.shape, view.type.dtype.itemsize)
+    steps = [[offsets[bit] for bit in axis_bits(op.shape, axis)] for axis in range(len(op.shape))]
+    for corner in product(*(range(0, side, box) for side, box in zip(op.shape, op.box, strict=True))):
+        coordinates = [b.register(b.add(cx.scalar(at), step), 32) for at, step in zip(op.origin, corner, strict=True)]
+        yield b.add(view.address, sum(map(combine, steps, corner))), coordinates[::-1]
+
+
+def _coordinates(first: int, rank: int) -> str:
+    return vector_operand(first, rank) if rank > 1 else f"{{${first}}}"
+
+
+@RULES.rule(ir.CopyBoxIn)
+def copy_box_in(cx: Lowering, op: ir.CopyBoxIn) -> None:
+    cx.b.touch(cx.views[op.view].region, Use.ENGINE_WRITE)
+    rank, issuer, signal = len(op.shape), _issuer(cx, op.when), _signal(cx, op.signals, op.slot)
+    opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    for place, coordinates in _boxes(cx, op):
+        text = f"{opcode} [$0], [$1, {_coordinates(3, rank)}], [$2];"
+        cx.b.asm(text, [place, cx.scalar(op.map), signal, *coordinates], when=issuer)
+
+
+@RULES.rule(ir.CopyBoxOut)
+def copy_box_out(cx: Lowering, op: ir.CopyBoxOut) -> None:
+    cx.b.touch(cx.views[op.view].region, Use.ENGINE_READ)
+    rank, issuer = len(op.shape), _issuer(cx)
+    verb, kind = ("cp.reduce", f".{op.reduce}") if op.reduce else ("cp", "")
+    opcode = f"{verb}.async.bulk.tensor.{rank}d.global.shared::cta{kind}.bulk_group"
+    for place, coordinates in _boxes(cx, op):
+        cx.b.asm(
+            f"{opcode} [$1, {_coordinates(2, rank)}], [$0];", [place, cx.scalar(op.map), *coordinates], when=issuer
+        )
+    cx.b.asm("cp.async.bulk.commit_group;", when=issuer)
+
+
+@RULES.rule(ir.WaitStores)
+def wait_stores(cx: Lowering, op: ir.WaitStores) -> None:
+    cx.b.asm(f"cp.async.bulk.wait_group{'' if op.written else '.read'} {op.pending};")
+    for buffer in op.buffers:
+        cx.b.touch(cx.views[buffer].region, Use.READ_DONE)
+
+
+@RULES.rule(ir.HostMap)
+def host_map(cx: Lowering, op: ir.HostMap) -> None:
+    cx[op.result] = [cx.b.special("tensor_map", op.index, 64)]
+
+
+@RULES.rule(ir.BuildMap)
+def build_map(cx: Lowering, op: ir.BuildMap) -> None:
+    """The first warp drafts the map in shared memory, and publishes it to the engine, for which it will issue copies."""
+    b, dtype = cx.b, ir.pointee_of(op.base)
+    slot = b.mul(b.resize(cx.scalar(op.slot), U32, 64), 128, 64)
+    address = b.add(b.add(b.special("scratch", None, 64), slot, 64), op.offset, 64)
+    region = cx.scratch(128, "a tensor map being built", 128)
+    draft, rank = b.address(region), len(op.box)
+    fields: list[tuple[str, str, Operand]] = [
+        ("global_address", "b64 [$0], $1", cx.scalar(op.base)),
+        ("rank", "b32 [$0], $1", rank - 1),
+        ("elemtype", "b32 [$0], $1", _ELEMENT_CODES.get(dtype, dtype.itemsize - 1)),
+        ("interleave_layout", "b32 [$0], $1", 0),
+        ("swizzle_mode", "b32 [$0], $1", _SWIZZLE_CODES[op.swizzle]),
+        ("fill_mode", "b32 [$0], $1", int(op.pad_nan)),
+    ]
+    for i, axis in enumerate(reversed(range(rank))):
+        fields.append(("box_dim", f"b32 [$0], {i}, $1", op.box[axis]))
+        fields.append(("global_dim", f"b32 [$0], {i}, $1", cx.scalar(op.extents[axis])))
+        fields.append(("element_stride", f"b32 [$0], {i}, $1", 1))
+        if i:
+            fields.append(
+                ("global_stride", f"b64 [$0], {i - 1}, $1", b.mul(cx.scalar(op.strides[axis]), dtype.itemsize, 64))
+            )
+
+    def build() -> None:
+        b.store_shared(b.add(draft, b.shl(cx.lane, 2)), [0], 32)
+        b.asm("bar.warp.sync 0xffffffff;")
+        writer = b.compare("eq", U32, cx.lane, 0)
+        for name, operands, value in fields:
+            b.asm(f"tensormap.replace.tile.{name}.shared::cta.b1024.{operands};", [draft, value], when=writer)
+        b.asm("bar.warp.sync 0xffffffff;")
+        publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
+        b.asm(f"{publish} [$0], [$1], 128;", [address, draft])
+        b.asm("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", [address])
+        # ptxas does not make the fence wait for the engine to drop its cached copy; an empty group does.
+        b.asm("cp.async.bulk.commit_group;")
+        b.asm("cp.async.bulk.wait_group.read 0;")
+
+    b.touch(region, Use.WRITE, "the first warp")
+    b.branch(_first_warp(cx, op.when), build)
+    cx[op.result] = [address]

@@ -1,0 +1,43 @@
+"""`cp.async`: each thread copies 4, 8 or 16 bytes at a time from global to shared memory, without waiting."""
+
+from __future__ import annotations
+
+from headrace import ir
+from headrace.backends.nvidia.memory import address_operand, cache_policy, operands_of, vector_groups, vector_width
+from headrace.lower.context import Lowering, Rules
+from headrace.lower.shared import addresses, offsets_of, owner
+from headrace.thread import Use
+from headrace.thread.integers import split
+
+RULES = Rules()
+
+
+@RULES.rule(ir.CopyAsync)
+def copy_async(cx: Lowering, op: ir.CopyAsync) -> None:
+    b, view, layout = cx.b, cx.views[op.view], cx.layout(op.pointer)
+    width = vector_width(cx, op)
+    size, groups = width * view.type.dtype.itemsize, vector_groups(cx, op, width)
+    pointers, masks = cx[op.pointer], operands_of(cx, op, op.mask, 1)
+    when = b.and_(cx.is_writer(layout), cx.scalar(op.when) if op.when else 1, 1)
+    policy = [cache_policy(b, op.eviction)] if op.eviction else []
+    opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{'.L2::cache_hint' * len(policy)}"
+    cx.owners[view.region] = owner(layout, view)
+    b.touch(view.region, Use.COPY_IN, cx.owners[view.region])
+    targets = addresses(cx, view.address, offsets_of(view), layout, groups, layout.threads)
+    for group, (target, offset) in zip(groups, map(split, targets), strict=True):
+        source, place = address_operand(b, pointers[group[0]], 1)
+        read = b.select(masks[group[0]], size, 0)  # the bytes that are not read are filled with zero
+        text = f"{opcode} [$0+{offset}], {place}, {size}, $2{', $3' * len(policy)};"
+        b.asm(text, [target, source, read, *policy], when=when)
+
+
+@RULES.rule(ir.CommitCopies)
+def commit_copies(cx: Lowering, op: ir.CommitCopies) -> None:
+    cx.b.asm("cp.async.commit_group;")
+
+
+@RULES.rule(ir.WaitCopies)
+def wait_copies(cx: Lowering, op: ir.WaitCopies) -> None:
+    cx.b.asm(f"cp.async.wait_group {op.pending};")
+    for region in (cx.views[buffer].region for buffer in op.buffers):
+        cx.b.touch(region, Use.WRITE_DONE, cx.owners.get(region))

@@ -1,0 +1,136 @@
+"""Tensor cores: `mma.sync`, which one warp runs on registers, and `wgmma`, which four run asynchronously.
+
+Every instruction takes 32 bytes of depth. A lane holds four bytes of it in a register, and four more 16 bytes on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from headrace import ir
+from headrace.backends.nvidia.memory import vector_operand
+from headrace.layout import axis_bits, combine, span
+from headrace.lower.context import Lowering, Rules, View
+from headrace.lower.dots import DotOperands, scalar_dot
+from headrace.thread import Kind, Operand, Use
+
+RULES = Rules()
+
+_TYPES = {ir.F16: "f16", ir.BF16: "bf16", ir.F32: "tf32", ir.E4M3: "e4m3", ir.E5M2: "e5m2", ir.I8: "s8", ir.U8: "u8"}
+_SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
+
+
+@RULES.rule(ir.Dot)
+def dot(cx: Lowering, op: ir.Dot) -> None:
+    {"scalar": scalar_dot, "warp": _warp_dot, "warpgroup": _warpgroup_dot}[op.unit or "scalar"](cx, op)
+
+
+class _Fragments(DotOperands):
+    def __init__(self, cx: Lowering, op: ir.Dot) -> None:
+        super().__init__(cx, op)
+        self.bits = op.a.dtype.bits
+        self.step = 256 // self.bits
+        self.sum_type = "f32" if op.acc.dtype.is_float else "s32"
+        self.types = f"{self.sum_type}.{_TYPES[op.a.dtype]}.{_TYPES[op.b.dtype]}"
+        self.lower_rows = (*axis_bits(op.acc.shape, -2), 0, 0, 0, 0)[3]  # zero if there are none: the upper ones repeat
+        self.columns = (*axis_bits(op.acc.shape, -1), 0)
+
+    def _word(self, pick: Callable[[int, Sequence[int]], list[Operand]], result: int, depth: int) -> Operand:
+        (word,) = self.cx.b.repack(pick(result, range(depth, depth + 32 // self.bits)), self.bits, 32)
+        return self.cx.b.register(word, 32)
+
+    def a_words(self, result: int, depth: int) -> list[Operand]:
+        halves = (depth, depth + self.step // 2)
+        return [self._word(self.a, result + rows, half) for half in halves for rows in (0, self.lower_rows)]
+
+    def b_words(self, result: int, depth: int) -> list[Operand]:
+        return [self._word(self.b, result, half) for half in (depth, depth + self.step // 2)]
+
+
+def _warp_dot(cx: Lowering, op: ir.Dot) -> None:
+    b, fragments = cx.b, _Fragments(cx, op)
+    operands = ", ".join(vector_operand(*place) for place in ((0, 4), (4, 4), (8, 2), (10, 4)))
+    text = f"mma.sync.aligned.m16n8k{fragments.step}.row.col.{fragments.types}.{fragments.sum_type} {operands};"
+    sums, tiles = fragments.starting_sums(), fragments.tiles((fragments.columns[0], fragments.lower_rows))
+    for depth in range(0, fragments.depth, fragments.step):
+        for tile in tiles:
+            factors = [*fragments.a_words(tile[0], depth), *fragments.b_words(tile[0], depth)]
+            addends = [b.register(sums[index], 32) for index in tile]
+            sums.update(zip(tile, b.asm(text, factors + addends, [32] * 4, kind=Kind.READ), strict=True))
+    cx[op.result] = list(sums.values())
+
+
+class _SharedOperand:
+    """Makes the descriptors by which `wgmma` finds an operand in shared memory."""
+
+    def __init__(self, cx: Lowering, view: View, depth_axis: int, warpgroups: Sequence[int]) -> None:
+        b, buffer = cx.b, view.type
+        width, self.b = buffer.swizzle.width, b
+        self.transposed = buffer.swizzle.order[0] != depth_axis
+        self.offsets = buffer.swizzle.plain_offsets(buffer.shape, buffer.dtype.itemsize)
+        own = cx.linear([0, 0, *(self.offsets.get(bit, 0) >> 4 for bit in warpgroups)], cx.warp)
+        next_slab = buffer.shape[depth_axis] * width if self.transposed else 16
+        # In a cluster, the high bits of an address hold the block's rank, which must not reach the descriptor.
+        address = b.shr(b.and_(view.address, 0x3FFFF), 4)
+        self.low = b.add(b.add(address, own), (next_slab >> 4 & 0x3FFF) << 16)
+        self.high = 8 * width >> 4 | _SWIZZLE_CODES[width] << 30
+        b.touch(view.region, Use.ENGINE_READ)
+
+    def at(self, index: int) -> Operand:
+        offset = combine([self.offsets[1 << i] for i in range(index.bit_length())], index)
+        return self.b.pair(self.b.add(self.low, offset >> 4), self.high, 32)
+
+
+def _warpgroup_dot(cx: Lowering, op: ir.Dot) -> None:
+    b, fragments = cx.b, _Fragments(cx, op)
+    warpgroups = fragments.layout.warps[2:]
+    right = _SharedOperand(cx, cx.views[op.b], 0, [fragments.index_in_b(bit, 0) for bit in warpgroups])
+    left = None
+    if not op.a.is_tensor:
+        left = _SharedOperand(cx, cx.views[op.a], 1, [fragments.index_in_a(bit, 0) for bit in warpgroups])
+    wide = [bit for bit in fragments.columns[3:8] if bit in fragments.layout.registers]
+    tiles = fragments.tiles((fragments.columns[0], fragments.lower_rows, *wide))
+    count, words = len(tiles[0]), 1 if left else 4
+    scales = ", 1, 1" * op.a.dtype.is_float
+    transposes = "".join(f", {int(side.transposed)}" for side in (left, right) if side and fragments.bits == 16)
+    text = (
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{fragments.step}.{fragments.types} {vector_operand(0, count)}, "
+        f"{vector_operand(count, words)}, ${count + words}, ${count + words + 1}{scales}{transposes};"
+    )
+
+    def multiply(depths: Sequence[int], start: dict[int, Operand] | None, keep: Operand) -> dict[int, Operand]:
+        """One group of instructions. All their registers are in place before the fence, as ptxas demands."""
+        steps = []
+        for depth in depths:
+            for tile in tiles:
+                a = [left.at(fragments.index_in_a(tile[0], depth))] if left else fragments.a_words(tile[0], depth)
+                steps.append(
+                    (tile, [*a, right.at(fragments.index_in_b(tile[0], depth)), keep if depth == depths[0] else 1])
+                )
+        old = start or {}
+        fenced = b.asm("wgmma.fence.sync.aligned;", list(old.values()), [32] * len(old), tied=len(old))
+        sums = dict(zip(old, fenced, strict=True))
+        for tile, operands in steps:
+            tied = [sums[index] for index in tile if index in sums]
+            sums.update(zip(tile, b.asm(text, tied + operands, [32] * count, tied=len(tied)), strict=True))
+        b.asm("wgmma.commit_group.sync.aligned;")
+        return sums
+
+    depths = range(0, fragments.depth, fragments.step)
+    if op.imprecise_run is None:
+        keep = 0 if all(value == 0 for value in cx[op.acc]) else cx.scalar(op.accumulate) if op.accumulate else 1
+        sums = multiply(depths, dict(zip(fragments.layout.elements, cx[op.acc])) if keep != 0 else None, keep)
+    else:
+        sums, run = fragments.starting_sums(), max(op.imprecise_run // fragments.step, 1)
+        for first in range(0, len(depths), run):
+            partial = multiply(depths[first : first + run], None, 0)
+            b.asm("wgmma.wait_group.sync.aligned 0;")
+            sums = {index: b.compute("add", ir.F32, total, partial[index]) for index, total in sums.items()}
+    cx[op.result] = [sums[index] for index in span(fragments.layout.registers)]
+
+
+@RULES.rule(ir.WaitDots)
+def wait_dots(cx: Lowering, op: ir.WaitDots) -> None:
+    cx.b.asm(f"wgmma.wait_group.sync.aligned {op.pending};")
+    for buffer in op.buffers:
+        cx.b.touch(cx.views[buffer].region, Use.READ_DONE)

@@ -1,0 +1,208 @@
+"""Thread IR as PTX text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from headrace.backends.nvidia.registers import PREFIXES, Registers, is_asynchronous
+from headrace.backends.nvidia.spelling import spell
+from headrace.ir import Location, dtype_named
+from headrace.ir.plan import LaunchPlan
+from headrace.targets import Options, Target
+from headrace.thread import Branch, Code, Instr, Loop, Operand, Reg
+
+_DRAIN = "wgmma.wait_group.sync.aligned 0;"
+_FENCES = {None: "", "shared": "fence.proxy.async.shared::cta;\n\t", "global": "fence.proxy.async;\n\t"}
+_SCRATCH = """{{
+\t.reg .b32 t<6>;
+\t.reg .b64 block, base;
+\tmov.u32 t0, %ctaid.z; mov.u32 t1, %nctaid.y; mov.u32 t2, %ctaid.y; mov.u32 t3, %nctaid.x; mov.u32 t4, %ctaid.x;
+\tmad.lo.u32 t5, t0, t1, t2; cvt.u64.u32 block, t4; mad.wide.u32 block, t5, t3, block;
+\tld.param.u64 base, [scratch]; mad.lo.u64 {0}, block, {1}, base;
+\t}}"""
+
+
+def entry_name(name: str) -> str:
+    """`name` as a PTX identifier that nothing else in the module has."""
+    plain = re.sub(r"[^A-Za-z0-9_]", lambda found: f"_u{ord(found[0]):x}", name)
+    reserved = re.fullmatch(r"[_0-9].?|\d.*|smem|scratch|(param|map)_\d+|vprintf|__assertfail|__nv_.*|WARP_SZ", plain)
+    return f"kernel_{plain}" if reserved or not plain else plain
+
+
+def print_module(code: Code, plan: LaunchPlan, target: Target, options: Options, declarations: Iterable[str]) -> str:
+    printer = _Printer(code, plan, target, options)
+    printer.code(code)
+    params = [f".param .b{max(dtype_named(name).bits, 8)} param_{i}" for i, name in enumerate(plan.params)]
+    params += [f".param .align 64 .b8 map_{i}[128]" for i in range(len(plan.tensor_maps))]
+    params += [".param .b64 scratch"] * bool(plan.scratch_bytes)
+    widths = {prefix: "pred" if bits == 1 else f"b{bits}" for bits, prefix in PREFIXES.items()}
+    lines = [
+        ".version 8.7",
+        f".target {target.assembler_name}",
+        ".address_size 64",
+        *(f'.file {number} "{_quoted(file)}"' for file, number in printer.files.items()),
+        ".extern .shared .align 1024 .b8 smem[];",
+        *declarations,
+        f".visible .entry {plan.entry}(" + ",".join(f"\n\t{param}" for param in params) + "\n)",
+        f".reqntid {plan.threads}",
+        *[f".reqnctapercluster {plan.cluster}"] * (plan.cluster > 1),
+        *[f".maxnreg {options.maxnreg}"] * bool(options.maxnreg),
+        "{",
+        *(f"\t.reg .{widths[prefix]} {prefix}<{count}>;" for prefix, count in printer.registers.counts.items()),
+        *printer.lines,
+        "\tret;",
+        "}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _quoted(text: str) -> str:
+    """`text` for the inside of a string, where only plain ASCII may stand for itself."""
+    data = text.encode(errors="replace")
+    return "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in data)
+
+
+@lru_cache(maxsize=4096)
+def _template(text: str) -> str:
+    return re.sub(r"\$(\d+)", r"{\1}", text.replace("{", "{{").replace("}", "}}"))
+
+
+class _Printer:
+    def __init__(self, top: Code, plan: LaunchPlan, target: Target, options: Options) -> None:
+        self.plan, self.target, self.options = plan, target, options
+        self.registers = Registers(top)
+        self.name = self.registers.name
+        self.lines: list[str] = []
+        self.files: dict[str, int] = {}
+        self.location: Location | None = None
+        self.labels = 0
+        self.in_flight = False  # whether a wgmma may be
+
+    def text(self, operand: Operand) -> str:
+        return str(operand) if isinstance(operand, int) else self.name(operand)
+
+    def label(self) -> str:
+        self.labels += 1
+        return f"$L{self.labels}"
+
+    def code(self, code: Code) -> None:
+        for node in code.nodes:
+            if isinstance(node, Instr):
+                self.instruction(node)
+            elif isinstance(node, Loop):
+                self.loop(node)
+            elif isinstance(node, Branch):
+                self.branch(node)
+
+    def loop(self, loop: Loop) -> None:
+        top, again = self.label(), loop.again
+        self.move(loop.carried, loop.inits)
+        self.lines.append(f"{top}:")
+        self.in_flight |= _ends_in_flight(loop.body)
+        self.code(loop.body)
+        test = self.text(again)
+        if isinstance(again, Reg) and any(self.name(reg) == test for reg in loop.carried):
+            self.lines.append(f"\tmov.pred {(test := self.registers.fresh(1))}, {self.name(again)};")
+        self.move(loop.carried, loop.body.yields)
+        if again != 0:
+            self.lines.append(f"\t{'' if again == 1 else f'@{test} '}bra {top};")
+
+    def branch(self, branch: Branch) -> None:
+        jump, skip, before = "bra.uni" if branch.uniform else "bra", self.label(), self.in_flight
+        self.lines.append(f"\t@!{self.name(branch.condition)} {jump} {skip};")
+        self.code(branch.then)
+        self.move(branch.results, branch.then.yields)
+        after_then, self.in_flight = self.in_flight, before
+        if branch.otherwise.nodes or branch.results:
+            self.lines += [f"\t{jump} {(end := self.label())};", f"{skip}:"]
+            self.code(branch.otherwise)
+            self.move(branch.results, branch.otherwise.yields)
+            skip = end
+        self.in_flight |= after_then
+        self.lines.append(f"{skip}:")
+
+    def move(self, targets: Sequence[Reg], sources: Sequence[Operand]) -> None:
+        """All at once: a source that is also a target is saved first."""
+        moves = [
+            (to, source) for to, source in zip(targets, sources, strict=False) if self.name(to) != self.text(source)
+        ]
+        if self.in_flight and any(self.registers.is_asynchronous(reg) for move in moves for reg in move):
+            self.lines.append("\t" + _DRAIN)
+            self.in_flight = False
+        written, saves, rest = set(), [], []
+        for to, source in moves:
+            opcode, value = "mov.pred" if to.bits == 1 else f"mov.b{max(to.bits, 16)}", self.text(source)
+            if value in written:
+                saves.append(f"\t{opcode} {(saved := self.registers.fresh(to.bits))}, {value};")
+                value = saved
+            rest.append(f"\t{opcode} {self.name(to)}, {value};")
+            written.add(self.name(to))
+        self.lines += saves + rest
+
+    def instruction(self, instr: Instr) -> None:
+        at = instr.location
+        if at is not self.location and at is not None:
+            self.location = at
+            self.lines.append(f"\t.loc {self.files.setdefault(at.file, len(self.files) + 1)} {at.line} {at.column}")
+        if instr.tied:
+            self.move(instr.results[: instr.tied], instr.args)
+        guard = "" if instr.when is None else f"@{self.name(instr.when)} "
+        self.lines.append(f"\t{guard}{self.statement(instr)}")
+
+    def statement(self, instr: Instr) -> str:
+        if instr.op not in _STRUCTURAL:
+            return spell(instr, self.name, self.target, self.options.enable_fp_fusion)
+        results, args = [self.name(reg) for reg in instr.results], [self.text(arg) for arg in instr.args[instr.tied :]]
+        detail, bits = instr.detail, instr.dtype.bits if instr.dtype else 0
+        match instr.op:
+            case "asm":
+                self.in_flight = _in_flight_after(instr, self.in_flight)
+                return _template(detail).format(*results, *args)
+            case "thread_id":
+                return f"mov.u32 {results[0]}, %tid.x;"
+            case "program_id" | "num_programs":
+                register = "clusterid" if self.plan.cluster > 1 else "ctaid"
+                return f"mov.u32 {results[0]}, %{'n' * (instr.op == 'num_programs')}{register}.{'xyz'[detail]};"
+            case "param":
+                return f"ld.param.b{instr.results[0].bits} {results[0]}, [param_{detail}];"
+            case "tensor_map":
+                return f"cvta.param.u64 {results[0]}, map_{detail};"
+            case "scratch":
+                return _SCRATCH.format(results[0], self.plan.scratch_bytes)
+            case "region":
+                return f"mov.u32 {results[0]}, smem;\n\tadd.u32 {results[0]}, {results[0]}, {detail.start};"
+            case "load_shared":
+                return f"ld.shared{_vector(results, bits)}, [{args[0]}+{detail}];"
+            case "store_shared":
+                suffix, values = _vector(args[1:], bits).split(" ", 1)
+                return f"st.shared{suffix} [{args[0]}+{detail}], {values};"
+            case "add_shared":
+                return f"red.shared.add.u32 [{args[0]}+{detail}], {args[1]};"
+            case "barrier":
+                return f"{_FENCES[detail]}bar.sync 0;"
+        mode = "bfly" if instr.op == "shuffle_xor" else "idx"
+        return f"shfl.sync.{mode}.b32 {results[0]}, {args[0]}, {args[1]}, 31, 0xffffffff;"
+
+
+_STRUCTURAL = {
+    *("asm", "thread_id", "program_id", "num_programs", "param", "tensor_map", "scratch", "region"),
+    *("load_shared", "store_shared", "add_shared", "barrier", "shuffle", "shuffle_xor"),
+}
+
+
+def _vector(names: Sequence[str], bits: int) -> str:
+    return f".v{len(names)}.b{bits} {{{', '.join(names)}}}" if len(names) > 1 else f".b{bits} {names[0]}"
+
+
+def _in_flight_after(instr: Instr, before: bool) -> bool:
+    return is_asynchronous(instr) or (before and instr.detail != _DRAIN)
+
+
+def _ends_in_flight(body: Code) -> bool:
+    in_flight = False
+    for node in body.nodes:
+        if isinstance(node, Instr):
+            in_flight = _in_flight_after(node, in_flight)
+    return in_flight

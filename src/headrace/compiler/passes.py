@@ -1,0 +1,89 @@
+"""The list of passes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from headrace import ir, optimize, pipeline
+from headrace.analysis import Guards
+from headrace.backends.nvidia.machine import Nvidia
+from headrace.compiler.fitting import Budget
+from headrace.ir import Kernel, OutOfResources, Remark, Remarks
+from headrace.ir.plan import Guard, LaunchPlan
+from headrace.ir.text import print_kernel
+from headrace.lower import Lowering, lower_kernel
+from headrace.targets import Options, Target
+
+
+@dataclass(frozen=True)
+class Compilation:
+    plan: LaunchPlan
+    texts: dict[str, str]  # the kernel at several points on its way, the assembly among them
+    remarks: tuple[Remark, ...]
+
+
+def compile_kernel(
+    kernel: Kernel, target: Target, options: Options, refused: frozenset[Guard] = frozenset()
+) -> Compilation:
+    """Compile without assuming any of the guards that launches have `refused`. `kernel` is left as it is."""
+    deepest = max([options.num_stages, *(loop.num_stages or 1 for loop in kernel.find(ir.For))])
+    budget: Budget | None = Budget()
+    while True:
+        assert budget is not None
+        remarks = Remarks()
+        budget.explain(kernel, deepest, remarks)
+        try:
+            return _compile(kernel.clone(), target, options, budget, Guards(refused, options.guards), remarks)
+        except OutOfResources:
+            if (budget := budget.tighter(kernel, deepest)) is None:
+                raise
+
+
+def _compile(
+    kernel: Kernel, target: Target, options: Options, budget: Budget, guards: Guards, remarks: Remarks
+) -> Compilation:
+    def stages_of(loop: ir.For) -> int:
+        return min(options.num_stages if loop.num_stages is None else loop.num_stages, budget.stages)
+
+    optimize.simplify(kernel)
+    texts = {"tile": print_kernel(kernel)}
+    optimize.boxes_to_pointers(kernel, target, guards, remarks)
+    optimize.carry_offsets(kernel)
+    optimize.fuse_dot_sums(kernel)
+    pipeline.hoist_conditional_loads(kernel, stages_of)
+    optimize.simplify(kernel)
+    optimize.prove_vectors(kernel, guards, remarks)
+    warps = optimize.enough_warps(kernel, options.num_warps, target, remarks)
+    optimize.choose_dot_units(kernel, target, warps, remarks)
+    optimize.flatten_loops(kernel, remarks)
+    optimize.simplify(kernel)
+
+    maps = pipeline.TensorMaps(guards, remarks)
+    pipeline.schedule_loops(kernel, stages_of, guards, remarks)
+    texts["scheduled"] = print_kernel(kernel)
+    pipeline.make_stores_asynchronous(kernel, maps, budget.staging_bytes, guards, remarks)
+    pipeline.make_loads_asynchronous(kernel, maps, remarks)
+    optimize.remove_dead_code(kernel)
+    pipeline.stage_dot_operands(kernel)
+    pipeline.expand_loops(kernel)
+    pipeline.promote_counters(kernel)
+    optimize.simplify(kernel)
+    optimize.assign_layouts(kernel, target.lanes, warps)
+    pipeline.wait_for_dots(kernel)
+    texts["expanded"] = print_kernel(kernel)
+
+    machine = Nvidia(target, options)
+    cx = Lowering(kernel, machine, target, warps, remarks)
+    cx.exchange_bytes = budget.exchange_bytes
+    lowered = lower_kernel(cx, guards)
+    plan = LaunchPlan(
+        machine.entry_name(kernel.name),
+        tuple(param.dtype.name for param in kernel.params),
+        warps * target.lanes,
+        lowered.shared_bytes,
+        tuple(guards.assumed),
+        tuple(maps.on_host),
+        maps.scratch_bytes,
+    )
+    texts[machine.language] = machine.print(lowered.code, plan)
+    return Compilation(plan, texts, tuple(remarks.entries))

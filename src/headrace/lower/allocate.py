@@ -1,0 +1,86 @@
+"""Giving each region of shared memory an address. Regions that are never live together may share one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from headrace.ir import OutOfResources
+from headrace.thread import Branch, Code, Loop, Region, Touch
+
+_SMALL = 1024  # bytes
+
+
+@dataclass
+class _Life:
+    region: Region
+    first: int
+    last: int
+    loop: tuple[int, int] | None = None  # the innermost one that it lives in
+
+
+def allocate(code: Code, limit: int) -> tuple[int, list[Region]]:
+    """The bytes needed, and the regions. Raises OutOfResources, with a list of what is live, if that is over `limit`."""
+    lives = _lives(code)
+    needed = _place(_spaced(lives))
+    if needed > limit:
+        needed = _place(lives)
+    if needed > limit:
+        raise OutOfResources(needed, limit, "shared memory", _fullest_moment(lives))
+    return needed, [life.region for life in lives]
+
+
+def _lives(top: Code) -> list[_Life]:
+    lives: dict[Region, _Life] = {}
+    clock = 0
+
+    def visit(code: Code) -> set[Region]:
+        nonlocal clock
+        touched: set[Region] = set()
+        for node in code.nodes:
+            if isinstance(node, Touch) and node.region.roots is None:
+                clock += 1
+                lives.setdefault(node.region, _Life(node.region, clock, clock)).last = clock
+                touched.add(node.region)
+            elif isinstance(node, Loop | Branch):
+                start = clock + 1
+                inside = set().union(*map(visit, node.codes))
+                touched |= inside
+                for life in (lives[region] for region in inside if isinstance(node, Loop)):
+                    if life.first < start:
+                        life.last = clock  # the next trip needs it too
+                    life.loop = life.loop or ((start, clock) if life.first >= start else None)
+        return touched
+
+    visit(top)
+    return list(lives.values())
+
+
+def _spaced(lives: list[_Life]) -> list[_Life]:
+    """Reusing memory costs a barrier. Small regions avoid it: each outlives the next, and in a loop all the others."""
+    small = [life for life in lives if life.region.size <= _SMALL]
+    longer = {
+        life.region: _Life(life.region, *life.loop)
+        if life.loop and len(small) <= 16
+        else _Life(life.region, life.first, max(life.last, following.last))
+        for life, following in zip(small, [*small[1:], *small[-1:]], strict=True)
+    }
+    return [longer.get(life.region, life) for life in lives]
+
+
+def _place(lives: list[_Life]) -> int:
+    placed: list[_Life] = []
+    for life in sorted(lives, key=lambda life: (-life.region.alignment, -life.region.size)):
+        region, start = life.region, 0
+        neighbours = (other.region for other in placed if other.first <= life.last and life.first <= other.last)
+        for other in sorted(neighbours, key=lambda other: other.start):
+            if start + region.size > other.start:
+                start = max(start, -(-(other.start + other.size) // region.alignment) * region.alignment)
+        region.start = start
+        placed.append(life)
+    return max((life.region.start + life.region.size for life in lives), default=0)
+
+
+def _fullest_moment(lives: list[_Life]) -> str:
+    moments = ([other.region for other in lives if other.first <= life.first <= other.last] for life in lives)
+    fullest = max(moments, key=lambda regions: sum(region.size for region in regions))
+    return "\n".join(f"  {region.size:7} bytes  {region.purpose}, at {region.location}" for region in fullest)

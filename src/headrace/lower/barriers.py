@@ -1,0 +1,139 @@
+"""Placing barriers, from the touches that lowering left.
+
+The pass follows which accesses no barrier has yet covered, and puts one just before the first access that conflicts with
+them. An asynchronous access conflicts when it starts, but counts as made only at its wait. Which slot of a ring is meant
+makes no difference here: that a slot is free at all is the pipeliner's promise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from headrace.analysis.effects import ANYWHERE, Roots
+from headrace.thread import Branch, Code, Instr, Kind, Loop, Node, Region, Touch, Use
+
+_WRITING = (Use.WRITE, Use.COPY_IN, Use.ENGINE_WRITE)
+_READING = (Use.READ, Use.ENGINE_READ)
+_BY_ENGINES = (Use.ENGINE_READ, Use.ENGINE_WRITE)
+_RECORDED = {Use.READ: False, Use.READ_DONE: False, Use.WRITE: True, Use.WRITE_DONE: True, Use.ENGINE_DONE: True}
+
+
+@dataclass(frozen=True)
+class PerTrip:
+    """An owner that means nothing once its loop has gone round, as it stands for addresses that may then change."""
+
+    key: Hashable
+
+
+class _Access(NamedTuple):
+    region: Region
+    wrote: bool
+    owner: Hashable
+
+
+class _State(NamedTuple):
+    uncovered: frozenset[_Access] = frozenset()
+    unfenced: frozenset[tuple[Region, Instr | None]] = frozenset()  # threads' writes, and the first barrier since
+
+    def join(self, other: _State) -> _State:
+        return _State(self.uncovered | other.uncovered, self.unfenced | other.unfenced)
+
+    def after(self, barrier: Instr) -> _State:
+        remaining = (entry for entry in self.unfenced if barrier.detail not in ("global", _space(entry[0])))
+        return _State(frozenset(), frozenset((region, first or barrier) for region, first in remaining))
+
+
+def _space(region: Region) -> str:
+    return "shared" if region.roots is None else "global"
+
+
+def place_barriers(code: Code, known_apart: Callable[[Roots, Roots], bool]) -> None:
+    """Shared memory must have been allocated. `known_apart` tells whether arguments are guarded against overlapping."""
+    _Placer(code, known_apart).follow(code, _State())
+
+
+class _Placer:
+    def __init__(self, top: Code, known_apart: Callable[[Roots, Roots], bool]) -> None:
+        self.known_apart = known_apart
+        self.has_engines = any(isinstance(node, Touch) and node.use in _BY_ENGINES for node in top.walk())
+        self.dry, self.wanted = False, 0
+        self.relevant: dict[Code, list[Node]] = {}
+
+    def follow(self, code: Code, state: _State) -> _State:
+        if code not in self.relevant:
+            self.relevant[code] = [node for node in code.nodes if not isinstance(node, Instr) or node.op == "barrier"]
+        for node in list(self.relevant[code]):
+            if isinstance(node, Instr):
+                state = state.after(node)
+            elif isinstance(node, Touch):
+                state = self.touch(code, node, state)
+            elif isinstance(node, Branch):
+                state = self.follow(node.then, state).join(self.follow(node.otherwise, state))
+            else:
+                state = self.loop(code, node, state)
+        return state
+
+    def insert(self, code: Code, before: Node, state: _State) -> _State:
+        barrier = Instr("barrier", None, (), kind=Kind.EFFECT, location=getattr(before, "location", None))
+        self.wanted += 1
+        for nodes in () if self.dry else (code.nodes, self.relevant[code]):
+            nodes.insert(nodes.index(before), barrier)
+        return state.after(barrier)
+
+    def touch(self, code: Code, touch: Touch, state: _State) -> _State:
+        by_engine = touch.use in _BY_ENGINES
+        stale = [entry for entry in state.unfenced if by_engine and self.overlap(entry[0], touch, True)]
+        if any(first is None for _, first in stale) or any(self.conflict(old, touch) for old in state.uncovered):
+            state = self.insert(code, touch, state)
+        stale = [entry for entry in state.unfenced if by_engine and self.overlap(entry[0], touch, True)]
+        for region, barrier in stale:
+            if barrier and not self.dry and barrier.detail != "global":
+                barrier.detail = _space(region)
+        uncovered, unfenced = state.uncovered, state.unfenced.difference(stale)
+        if touch.use in _RECORDED:
+            uncovered |= {_Access(touch.region, _RECORDED[touch.use], touch.owner)}
+        if self.has_engines and touch.use in (Use.WRITE, Use.WRITE_DONE):
+            unfenced |= {(touch.region, None)}
+        return _State(uncovered, unfenced)
+
+    def loop(self, code: Code, loop: Loop, state: _State) -> _State:
+        """First place what every trip needs. If what came before needs more, one barrier in front serves instead."""
+        if not self.dry:
+            self.around(loop.body, _State())
+            self.dry, self.wanted = True, 0
+            self.follow(loop.body, state)
+            self.dry = False
+            state = self.insert(code, loop, state) if self.wanted else state
+            return self.around(loop.body, state)
+        return self.follow(loop.body, state)
+
+    def around(self, body: Code, state: _State) -> _State:
+        while True:
+            end = self.follow(body, state)
+            aged = (old._replace(owner=None) if isinstance(old.owner, PerTrip) else old for old in end.uncovered)
+            merged = state.join(_State(frozenset(aged), end.unfenced))
+            if merged == state:
+                return end
+            state = merged
+
+    def conflict(self, old: _Access, touch: Touch) -> bool:
+        if touch.use not in _WRITING and not (old.wrote and touch.use in _READING):
+            return False
+        if old.region is touch.region:
+            same_threads = old.owner is not None and old.owner == touch.owner
+            another_slot = old.wrote and touch.use in (Use.COPY_IN, Use.ENGINE_WRITE) and old.region.roots is None
+            if same_threads or another_slot:
+                return False
+        return self.overlap(old.region, touch, old.wrote)
+
+    def overlap(self, earlier: Region, touch: Touch, wrote: bool) -> bool:
+        """Different arguments are taken to overlap only where that could keep a program from seeing its own stores."""
+        later = touch.region
+        if earlier.roots is None or later.roots is None:
+            apart = earlier.start + earlier.size <= later.start or later.start + later.size <= earlier.start
+            return earlier.roots is later.roots and not apart
+        if earlier.roots & later.roots or ANYWHERE in earlier.roots | later.roots:
+            return True
+        return wrote and touch.use in _READING and not self.known_apart(earlier.roots, later.roots)

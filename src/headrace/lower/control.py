@@ -1,0 +1,99 @@
+"""Loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from headrace import ir
+from headrace.ir import Block, Builder, Value
+from headrace.lower.context import Lowering, Rules
+from headrace.thread import Operand, Reg
+from headrace.thread.integers import ones
+
+RULES = Rules()
+
+
+class _Bundle:
+    """Tiles as they pass from block to block: one list of registers, with narrow elements packed into words."""
+
+    def __init__(self, cx: Lowering, like: Sequence[Value]) -> None:
+        self.cx = cx
+        self.formats: list[tuple[int, int, int]] = []  # an element's bits, a register's bits, how many registers
+        for value in like:
+            bits, count = value.dtype.bits, len(cx.layout(value).elements)
+            width = min(bits * count, 32) if 1 < bits < 32 else bits
+            self.formats.append((bits, width, bits * count // width))
+        self.widths = [width for _, width, count in self.formats for _ in range(count)]
+
+    def pack(self, values: Sequence[Value]) -> list[Operand]:
+        pairs = zip(values, self.formats, strict=True)
+        return [word for value, (bits, width, _) in pairs for word in self.cx.b.repack(self.cx[value], bits, width)]
+
+    def bind(self, values: Sequence[Value], words: Sequence[Operand]) -> None:
+        for value, (bits, width, count) in zip(values, self.formats, strict=True):
+            self.cx[value], words = self.cx.b.repack(words[:count], width, bits), words[count:]
+
+
+def _evaluate(cx: Lowering, question: Callable[..., Value], *operands: Value) -> Operand:
+    b = Builder()
+    answer = question(b, *operands)
+    cx.run(Block(ops=b.ops))
+    return cx.scalar(answer)
+
+
+@RULES.rule(ir.For)
+def for_loop(cx: Lowering, op: ir.For) -> None:
+    b, bundle, bits = cx.b, _Bundle(cx, op.results), op.index.dtype.bits
+    inits, start, step = bundle.pack(op.inits), cx.scalar(op.start), cx.scalar(op.step)
+
+    def trip(carried: Sequence[Reg]) -> tuple[list[Operand], Operand]:
+        index, either = carried[0], ones(start) | ones(step)
+        index.ones &= -(either & -either)
+        if op.index.dtype.is_signed and not either >> (bits - 1):
+            index.ones &= (1 << (bits - 1)) - 1
+        cx[op.index] = [index]
+        bundle.bind(op.carried, carried[1:])
+        cx.run(op.body)
+        again = _evaluate(cx, ir.has_next, op.index, op.stop, op.step)
+        return [b.add(index, step, bits), *bundle.pack(op.body.yields)], again
+
+    def run() -> Sequence[Operand]:
+        return b.loop([start, *inits], [bits, *bundle.widths], trip)[1:]
+
+    entered = 1 if op.entered else _evaluate(cx, ir.has_trips, op.start, op.stop, op.step)
+    bundle.bind(op.results, b.branch(entered, run, lambda: inits, bundle.widths, not cx.divergent))
+
+
+@RULES.rule(ir.While)
+def while_loop(cx: Lowering, op: ir.While) -> None:
+    b, bundle = cx.b, _Bundle(cx, op.results)
+
+    def trip(carried: Sequence[Reg]) -> tuple[Sequence[Operand], Operand]:
+        def body() -> list[Operand]:
+            bundle.bind(op.body.args, carried)
+            cx.run(op.body)
+            return bundle.pack(op.body.yields)
+
+        bundle.bind(op.test.args, carried)
+        cx.run(op.test)
+        again = cx.scalar(op.test.yields[0])
+        return b.branch(again, body, lambda: carried, bundle.widths, not cx.divergent), again
+
+    bundle.bind(op.results, b.loop(bundle.pack(op.inits), bundle.widths, trip))
+
+
+@RULES.rule(ir.If)
+def branch(cx: Lowering, op: ir.If) -> None:
+    bundle = _Bundle(cx, op.results)
+
+    def arm(block: Block) -> list[Operand]:
+        cx.run(block)
+        return bundle.pack(block.yields)
+
+    arms = (lambda: arm(op.then)), (lambda: arm(op.otherwise))
+    bundle.bind(op.results, cx.b.branch(cx.scalar(op.condition), *arms, bundle.widths, not cx.divergent))
+
+
+@RULES.rule(ir.Barrier)
+def barrier(cx: Lowering, op: ir.Barrier) -> None:
+    cx.b.barrier()

@@ -1,0 +1,101 @@
+"""Changing a tile's layout: by selects within a thread, by shuffles within a warp, or through shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from headrace import ir
+from headrace.layout import Layout, span
+from headrace.lower.banks import conflict_free_offsets
+from headrace.lower.context import Lowering, Rules
+from headrace.lower.shared import read_tile, slice_of, write_tile
+from headrace.thread import Operand, Use
+
+RULES = Rules()
+
+
+@RULES.rule(ir.Convert)
+def convert(cx: Lowering, op: ir.Convert) -> None:
+    old, new, bits = cx.layout(op.source), cx.layout(op.result), op.source.dtype.bits
+    values = cx[op.source]
+    for position, bit in enumerate(new.threads):
+        if bit in old.registers and not old.threads[position]:
+            values, old = _trade(cx, values, old, position, bit, bits)
+    if old != new:
+        values = (_by_shuffles if _shuffles_pay(old, new, bits) else _by_memory)(cx, values, old, new, bits)
+    cx[op.result] = values
+
+
+def _with_bit(layout: Layout, position: int, bit: int) -> Layout:
+    threads, lanes = (*layout.threads[:position], bit, *layout.threads[position + 1 :]), len(layout.lanes)
+    return Layout(layout.shape, threads[:lanes], threads[lanes:])
+
+
+def _trade(
+    cx: Lowering, values: Sequence[Operand], old: Layout, position: int, bit: int, bits: int
+) -> tuple[list[Operand], Layout]:
+    """Make a bit of the thread's number stand for `bit`, which is in registers. What it stood for moves to registers."""
+    b, new, evicted, upper = cx.b, _with_bit(old, position, bit), old.threads[position], cx.thread_bit(position)
+    indices = [index for index in old.elements if not index & bit]
+    pairs = [(values[old.register_of[index]], values[old.register_of[index | bit]]) for index in indices]
+    if not evicted:
+        return [b.select(upper, high, low, bits) for low, high in pairs], new
+    received = b.shuffle([b.select(upper, low, high, bits) for low, high in pairs], bits, 1 << position, xor=True)
+    found = {}
+    for index, (low, high), other in zip(indices, pairs, received, strict=True):
+        found[index], found[index | evicted] = b.select(upper, other, low, bits), b.select(upper, high, other, bits)
+    return [found[index] for index in new.elements], new
+
+
+def _trades(old: Layout, new: Layout) -> tuple[list[tuple[int, int]], Layout]:
+    """The trades after which no lane of `new` needs what is in registers, and the layout that they leave."""
+    trades = []
+    while step := next(((i, bit) for i, bit in enumerate(new.lanes) if bit in old.registers), None):
+        trades.append(step)
+        old = _with_bit(old, *step)
+    return trades, old
+
+
+def _shuffles_pay(old: Layout, new: Layout, bits: int) -> bool:
+    if old.warps != new.warps:
+        return False
+    trades, traded = _trades(old, new)
+    count = len(trades) * len(old.elements) / 2 + (traded != new) * len(new.elements)
+    return count <= max(len(old.elements), len(new.elements)) + 8 * 32 / max(bits, 8)
+
+
+def _by_shuffles(cx: Lowering, values: Sequence[Operand], old: Layout, new: Layout, bits: int) -> Sequence[Operand]:
+    for position, bit in _trades(old, new)[0]:
+        values, old = _trade(cx, values, old, position, bit, bits)
+    if old == new:
+        return values
+    lane_of = {bit: 1 << i for i, bit in enumerate(old.lanes) if bit}
+    own, found = cx.linear([lane_of.get(bit, 0) for bit in new.lanes]), {}
+    from_lanes = [bit for bit in new.registers if bit in lane_of]
+    for index, lane in zip(span(from_lanes), span(lane_of[bit] for bit in from_lanes), strict=True):
+        moved = cx.b.shuffle(values, bits, cx.b.xor(own, lane))
+        found.update(zip((index | element for element in old.elements), moved, strict=True))
+    return [found[index] for index in new.elements]
+
+
+def _by_memory(cx: Lowering, values: Sequence[Operand], old: Layout, new: Layout, bits: int) -> Sequence[Operand]:
+    """A large tile goes in rounds, each of which fixes some index bits that both layouts keep in registers."""
+    itemsize, size = max(bits // 8, 1), prod(old.shape)
+    common, fixed = [bit for bit in old.registers if bit in new.registers], []
+    while common and size * itemsize > cx.exchange_bytes:
+        fixed.append(common.pop())
+        size //= 2
+    source, target = (slice_of(layout, fixed, (size,))[0] for layout in (old, new))
+    rows = [cx.machine.matrix_rows(layout, bits, layout is source) for layout in (source, target)]
+    offsets = conflict_free_offsets(source, target, itemsize, *map(tuple, rows))
+    region = cx.scratch(size * itemsize, f"changing the layout of a tile of {list(old.shape)}", 128)
+    base, found = cx.b.address(region), {}
+    for chosen in span(fixed):
+        part = [value for index, value in zip(old.elements, values, strict=True) if index & sum(fixed) == chosen]
+        cx.b.touch(region, Use.WRITE)
+        write_tile(cx, base, offsets, source, bits, part)
+        cx.b.touch(region, Use.READ)
+        indices = [index for index in new.elements if index & sum(fixed) == chosen]
+        found.update(zip(indices, read_tile(cx, base, offsets, target, bits), strict=True))
+    return [found[index] for index in new.elements]

@@ -1,0 +1,73 @@
+"""Lowering a whole kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+from headrace import ir
+from headrace.analysis import Effects, Guards
+from headrace.analysis.effects import ANYWHERE, Roots
+from headrace.ir import Effect, Kernel, Op
+from headrace.ir.plan import Disjoint
+from headrace.lower import control, convert, elementwise, gather, reduce, scan, shapes, shared
+from headrace.lower.allocate import allocate
+from headrace.lower.barriers import PerTrip, place_barriers
+from headrace.lower.context import Lowering, Rules
+from headrace.thread import Code, Region, Use
+from headrace.thread.dead import remove_dead_code
+
+COMMON_RULES = Rules()
+for _module in (control, convert, elementwise, gather, reduce, scan, shapes, shared):
+    COMMON_RULES.update(_module.RULES)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    code: Code
+    shared_bytes: int
+    regions: list[Region]
+
+
+def lower_kernel(cx: Lowering, guards: Guards) -> Lowered:
+    b, kernel = cx.b, cx.kernel
+    b.location = kernel.location
+    for i, param in enumerate(kernel.params):
+        value = b.special("param", i, max(param.dtype.bits, 8))
+        cx[param] = [b.cast(value, ir.U8, ir.I1) if param.dtype is ir.I1 else value]
+    cx.announce = _GlobalTouches(cx, kernel)
+    cx.run(kernel.body)
+    for signals in kernel.find(ir.AllocSignals):  # their memory is never invalidated, so nothing may reuse it
+        b.touch(cx.views[signals.result].region, Use.RESERVE)
+
+    def known_apart(first: Roots, second: Roots) -> bool:
+        return all(Disjoint(min(a, b), max(a, b)) in guards.assumed for a in first for b in second)
+
+    shared_bytes, regions = allocate(b.top, cx.target.shared_bytes)
+    place_barriers(b.top, known_apart)
+    remove_dead_code(b.top)
+    return Lowered(b.top, shared_bytes, regions)
+
+
+class _GlobalTouches:
+    """Announces accesses to global memory, so that a program's threads see them in the order of its source."""
+
+    def __init__(self, cx: Lowering, kernel: Kernel) -> None:
+        self.cx, self.effects = cx, Effects(kernel)
+        self.region = cache(lambda roots: Region(0, 1, "global memory", roots=roots))
+
+    def __call__(self, op: Op) -> None:
+        b = self.cx.b
+        if isinstance(op, ir.CopyBoxIn | ir.CopyBoxOut):
+            use = Use.ENGINE_READ if isinstance(op, ir.CopyBoxIn) else Use.ENGINE_WRITE
+            b.touch(self.region(self.effects.touched(op)), use)
+        elif isinstance(op, ir.WaitStores) and op.written:
+            b.touch(self.region(frozenset([ANYWHERE])), Use.ENGINE_DONE)
+        elif isinstance(op, ir.Access) and not self.cx.divergent:
+            region, layout = self.region(self.effects.touched(op)), self.cx.layout(op.pointer)
+            if not op.effects & Effect.WRITES:
+                b.touch(region, Use.READ, None if layout.copies else PerTrip(op.pointer))
+            elif isinstance(op, ir.Atomic) and op.kind not in ("exchange", "cas") and not self.cx.is_used(op.result):
+                b.touch(region, Use.WRITE, op.kind)  # those of one kind may happen in any order
+            else:
+                b.touch(region, Use.WRITE, PerTrip(op.pointer))

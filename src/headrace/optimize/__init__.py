@@ -1,0 +1,10 @@
+"""Rewrites of tile IR. Each pass is a function whose arguments are all that it knows."""
+
+from headrace.optimize.boxes import boxes_to_pointers
+from headrace.optimize.dead import remove_dead_code
+from headrace.optimize.dots import choose_dot_units, enough_warps, fuse_dot_sums
+from headrace.optimize.flatten import flatten_loops
+from headrace.optimize.inductions import carry_offsets
+from headrace.optimize.layouts import assign_layouts
+from headrace.optimize.simplify import simplify
+from headrace.optimize.vectors import prove_vectors

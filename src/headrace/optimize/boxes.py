@@ -1,0 +1,63 @@
+"""Box accesses as masked pointer accesses, where no bulk copy engine can do them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from headrace import ir
+from headrace.analysis import Guards, LaunchExpressions
+from headrace.ir import I32, I64, Builder, Kernel, Op, Remarks, Shape, Value
+from headrace.ir.plan import Addressable
+from headrace.targets import Target
+
+
+def boxes_to_pointers(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
+    launch = LaunchExpressions(kernel)
+
+    def obstacle(box: ir.BoxAccess) -> str | None:
+        if not target.bulk_copies:
+            return f"{target.name} has no bulk copy engine"
+        if box.rows is not None:
+            return f"the copy engine of {target.name} cannot gather or scatter rows"
+        if isinstance(box, ir.StoreBox) and box.reduce and not _engine_reduces(box.reduce, box.value.dtype):
+            return f"the copy engine cannot {box.reduce} {box.value.dtype}"
+        on_host = all(launch.exact(value) for value in (box.base, *box.extents, *box.strides))
+        if on_host and Addressable() in guards.refused:
+            return "an extent or a stride is not positive, or is too large, in this launch"
+        return None
+
+    def rule(b: Builder, op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, ir.LoadBox | ir.StoreBox) or not (reason := obstacle(op)):
+            return None
+        remarks.missed(op.location, "bulk copy", reason)
+        if isinstance(op, ir.LoadBox):
+            pointer, mask = _pointers(b, op, op.shape)
+            padding = b.constant(float("nan"), op.result.dtype, op.shape) if op.pad_nan else None
+            return [b(ir.Load(pointer, mask, padding))]
+        pointer, mask = _pointers(b, op, op.value.shape)
+        if op.reduce:
+            b.add(ir.Atomic(op.reduce, pointer, op.value, mask, ordering="relaxed"))
+        else:
+            b.add(ir.Store(pointer, op.value, mask))
+        return ()
+
+    ir.rewrite(kernel.body, rule)
+
+
+def _engine_reduces(kind: str, dtype: ir.DType) -> bool:
+    if dtype.is_float:
+        return dtype.bits == 16 or (dtype is ir.F32 and kind == "add")
+    return dtype.bits == 32 or (dtype.bits == 64 and (kind in ("min", "max") or not dtype.is_signed))
+
+
+def _pointers(b: Builder, box: ir.BoxAccess, shape: Shape) -> tuple[Value, Value | None]:
+    """The address of each element of the box, and whether it lies inside the tensor."""
+    pointer, mask = b.broadcast(box.base, shape), None
+    for axis, side in enumerate(shape):
+        steps = box.rows if axis == 0 and box.rows is not None else b(ir.Arange(0, side))
+        sides = tuple(side if other == axis else 1 for other in range(len(shape)))
+        index = b(ir.Reshape(b.binary("add", steps, box.origin[axis]), sides))
+        inside = b.both(b.compare("ge", index, b.constant(0, I32)), b.compare("lt", index, box.extents[axis]))
+        pointer = b.offset(pointer, b.broadcast(b.binary("mul", b.cast(index, I64), box.strides[axis]), shape))
+        mask = b.both(mask, b.broadcast(inside, shape))
+    return pointer, mask

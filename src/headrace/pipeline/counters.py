@@ -1,0 +1,67 @@
+"""Turning counters into plain values, carried through the loops and branches that advance them."""
+
+from __future__ import annotations
+
+from headrace import ir
+from headrace.ir import I32, Block, Builder, Kernel, Op, Value
+
+_State = dict[Value, tuple[Value, Value]]  # each counter's slot and phase
+
+
+def promote_counters(kernel: Kernel) -> None:
+    replacements: dict[Value, Value] = {}
+    _promote(kernel.body, {}, replacements)
+    kernel.body.substitute(replacements)
+
+
+def _promote(block: Block, state: _State, replacements: dict[Value, Value]) -> None:
+    ops, block.ops = block.ops, []
+    for op in ops:
+        b = Builder(block.ops, like=op)
+        if isinstance(op, ir.Counter):
+            state[op.result] = b.constant(0, I32), b.constant(0, I32)
+        elif isinstance(op, ir.Advance):
+            replacements.update(zip(op.results, state[op.counter], strict=True))
+            state[op.counter] = _step(b, op, *state[op.counter])
+        else:
+            if any(region.find(ir.Advance) for region in op.regions):
+                _carry(op, state, replacements)
+            block.ops.append(op)
+
+
+def _step(b: Builder, advance: ir.Advance, slot: Value, phase: Value) -> tuple[Value, Value]:
+    counter = advance.counter.op
+    assert isinstance(counter, ir.Counter)
+    amount = b.constant(1, I32) if advance.when is None else b.cast(advance.when, I32)
+    if counter.slots == 1:
+        return slot, b.binary("xor", phase, amount)
+    slot = b.binary("add", slot, amount)
+    wraps = b.compare("eq", slot, counter.slots)
+    return b.select(wraps, b.constant(0, I32), slot), b.binary("xor", phase, b.cast(wraps, I32))
+
+
+def _carry(op: Op, state: _State, replacements: dict[Value, Value]) -> None:
+    advanced = {advance.counter for region in op.regions for advance in region.find(ir.Advance)}
+    counters = [counter for counter in state if counter in advanced]
+
+    def fresh(owner: Op | None) -> _State:
+        return {c: (Value(c.type, owner, "slot"), Value(c.type, owner, "phase")) for c in counters}
+
+    def flat(values: _State) -> list[Value]:
+        return [value for counter in counters for value in values[counter]]
+
+    if isinstance(op, ir.For | ir.While):
+        op.inits += tuple(flat(state))
+    for region in op.regions:
+        inner = dict(state)
+        if not isinstance(op, ir.If):
+            inner |= fresh(None)
+            region.args += flat(inner)
+        if isinstance(op, ir.While) and region is op.test:
+            if region.find(ir.Advance):
+                raise ir.CompileError("a descriptor cannot be used in a `while` loop's condition", op.location)
+            continue
+        _promote(region, inner, replacements)
+        region.yields += flat(inner)
+    state |= fresh(op)
+    op.results += tuple(flat(state))

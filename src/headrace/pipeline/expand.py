@@ -1,0 +1,195 @@
+"""Expanding a scheduled loop into a prologue, a steady loop and perhaps an epilogue. No hardware is known here.
+
+Trip `t`, counted from the prologue's first, runs stage `s` of iteration `t - s`. Whether an iteration exists is a value
+like any other, `live`, computed in the first stage along with the index and carried from stage to stage. So nothing
+depends on a trip count, and no index is ever computed that would overflow and still be used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from headrace import ir
+from headrace.analysis.effects import can_run_early
+from headrace.ir import Block, Builder, For, Kernel, Op, Placement, Value
+from headrace.pipeline.body import (
+    is_scheduled,
+    last_stage,
+    name_yields,
+    normalize_schedule,
+    place_of,
+    trip_order,
+    verify_schedule,
+)
+
+
+def expand_loops(kernel: Kernel, peel: bool = False) -> None:
+    """With `peel`, the last iterations finish in an epilogue. Without, the loop runs on with its early stages idle."""
+
+    def rule(b: Builder, op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, For) or not is_scheduled(op):
+            return None
+        name_yields(op)
+        verify_schedule(op)
+        normalize_schedule(op)
+        _recompute_in_later_stages(op)
+        return _Expander(b, op).run(peel)
+
+    ir.rewrite(kernel.body, rule)
+
+
+def _recompute_in_later_stages(loop: For) -> None:
+    """Give each stage its own copy of the index arithmetic and views that it uses, so that only their scalars travel."""
+    own = set(loop.body.ops)
+    cheap: set[Op] = set()
+    for op in loop.body.ops:
+        leaves = all(value.op in cheap or not value.shape or not _is_from(loop, own, value) for value in op.operands)
+        derived = isinstance(op, ir.Elementwise | ir.Reshape | ir.Permute) and not op.effects and not op.regions
+        views = isinstance(op, ir.Broadcast | ir.Constant | ir.Arange | ir.Slot | ir.PermuteView)
+        if (views or (derived and leaves)) and all(result.shape for result in op.results):
+            cheap.add(op)
+    copies: dict[int, dict[Value, Value]] = {}
+    ops, loop.body.ops = loop.body.ops, []
+    for op in ops:
+        stage = place_of(op).stage
+        made, missing, pending = copies.setdefault(stage, {}), set(), op.inputs()
+        while pending:
+            source = (value := pending.pop()).op
+            if source in cheap and source and place_of(source).stage < stage and value not in made:
+                pending += [] if source in missing else source.operands
+                missing.add(source)
+        b = Builder(loop.body.ops, like=op)
+        for source in sorted(missing, key=ops.index):
+            b.add(source.clone(made))
+        op.substitute(made)
+        loop.body.ops.append(op)
+
+
+def _is_from(loop: For, own: set[Op], value: Value) -> bool:
+    return value.op in own or value in loop.body.args
+
+
+class _Expander:
+    def __init__(self, b: Builder, loop: For) -> None:
+        self.b, self.loop, self.last = b, loop, last_stage(loop)
+        self.live = Value(ir.Tile((), ir.I1), name="live")
+        end = Builder(loop.body.ops, like=loop)
+        end.placement = Placement(0, max(place_of(op).cluster for op in loop.body.ops) + 1)
+        args = (loop.index, self.live, *loop.carried)
+        inits = (loop.start, ir.has_trips(b, loop.start, loop.stop, loop.step), *loop.inits)
+        following = end.both(self.live, ir.has_next(end, loop.index, loop.stop, loop.step))
+        self.successor = dict(zip(args, (end.binary("add", loop.index, loop.step), following, *loop.body.yields)))
+        self.order = trip_order(loop)
+        self.stage = {result: place_of(op).stage for op in self.order for result in op.results}
+        # A carried value is its successor's, one iteration on: as if it were defined a stage before that.
+        self.stage |= {arg: self.stage[successor] - 1 for arg, successor in self.successor.items()}
+        self.instances: dict[tuple[Value, int], Value] = {(arg, 0): init for arg, init in zip(args, inits, strict=True)}
+
+    def run(self, peel: bool) -> Sequence[Value]:
+        for trip in range(self.last):
+            self.unrolled_trip(trip, range(trip + 1))
+        self.steady_loop(peel)
+        results = [self.instance(arg, 0) for arg in self.loop.carried]
+        for iteration in range(self.last if peel else 0):
+            self.unrolled_trip(self.last + iteration, range(iteration + 1, self.last + 1))
+            results = [self.latest(arg, iteration, old) for arg, old in zip(self.loop.carried, results, strict=True)]
+        return results
+
+    def instance(self, value: Value, iteration: int) -> Value:
+        """`value` in an iteration outside the steady loop. After that loop, iterations are counted from zero again."""
+        if value not in self.stage:
+            return value
+        if (value, iteration) not in self.instances:
+            return self.instances[self.successor[value], iteration - 1]
+        return self.instances[value, iteration]
+
+    def unrolled_trip(self, trip: int, stages: range) -> None:
+        for op in self.order:
+            stage = place_of(op).stage
+            if stage in stages or isinstance(op, ir.CommitCopies):  # waits count on one group for each trip
+                iteration = trip - stage
+                results = self.emit(op, lambda value, i=iteration: self.instance(value, i), guarded=True)  # type: ignore[misc]
+                self.instances.update(((old, iteration), new) for old, new in zip(op.results, results, strict=True))
+
+    def steady_loop(self, peel: bool) -> None:
+        b, loop = self.b, self.loop
+        bounds = loop.start, loop.stop, loop.step
+        if peel:
+            bounds = b.constant(self.last, ir.U64), ir.trip_count(b, *bounds), b.constant(1, ir.U64)
+        body = Block([Value(bounds[0].type, name=loop.index.name)])
+        this_trip: dict[Value, Value] = {}
+        history: dict[tuple[Value, int], Value] = {}  # the argument that holds a value from so many trips ago
+        slots: dict[tuple[Value, int, Value], Value] = {}
+
+        def aged(value: Value, age: int) -> Value:
+            source = self.successor.get(value, value)
+            if age == 0:
+                return this_trip[source]
+            if (value, age) not in history:
+                init = self.instance(value, self.last - age - self.stage[value])
+                history[value, age] = slots.setdefault((source, age, init), value.like())
+                if age > 1:
+                    aged(value, age - 1)
+            return history[value, age]
+
+        def seen_from(stage: int) -> Callable[[Value], Value]:
+            def lookup(value: Value) -> Value:
+                if value is loop.index and stage == self.last and not peel:
+                    return body.args[0]
+                return aged(value, stage - self.stage[value]) if value in self.stage else value
+
+            return lookup
+
+        with b.inside(body):
+            for op in self.order:
+                stage = place_of(op).stage
+                results = self.emit(op, seen_from(stage), guarded=stage < self.last and not peel)
+                this_trip.update(zip(op.results, results, strict=True))
+        for arg in (self.live, *loop.carried):
+            seen_from(self.last)(arg)
+        following = {arg: aged(value, age - 1) for (value, age), arg in history.items()}
+        body.args += slots.values()
+        body.yields = [following[arg] for arg in slots.values()]
+        steady = b.add(For(*bounds, tuple(init for _, _, init in slots), body, entered=loop.entered and not peel))
+        after = dict(zip(steady.carried, steady.results, strict=True))
+        self.instances = {
+            (value, self.last - age - self.stage[value]): after[arg] for (value, age), arg in history.items()
+        }
+
+    def emit(self, op: Op, lookup: Callable[[Value], Value], guarded: bool) -> Sequence[Value]:
+        twin = op.clone({value: lookup(value) for value in op.inputs()})
+        self.b.location = op.location
+        if guarded and not _is_harmless(twin):
+            return _only_if(self.b, twin, lookup(self.live))
+        return self.b.add(twin).results
+
+    def latest(self, arg: Value, iteration: int, before: Value) -> Value:
+        """What is carried out of an iteration of the epilogue that may not exist."""
+        live, after = self.instance(self.live, iteration), self.instance(self.successor[arg], iteration)
+        if isinstance(after.op, ir.If) and after.op.condition is live:
+            after.op.otherwise.yields[after.op.results.index(after)] = before
+            return after
+        return self.b.branch(live, [after].copy, [before].copy)[0]
+
+
+def _is_harmless(op: Op) -> bool:
+    """Whether `op` may run for an iteration that does not exist."""
+    if isinstance(op, ir.If | ir.Combining | ir.Map):
+        return all(_is_harmless(inner) for region in op.regions for inner in region.ops)
+    return can_run_early(op) or isinstance(op, ir.CommitCopies | ir.WaitCopies | ir.WaitStores | ir.Alloc)
+
+
+def _only_if(b: Builder, op: Op, live: Value) -> Sequence[Value]:
+    """Add `op` so that it has no effect unless `live`. Its results are then arbitrary."""
+    if hasattr(op, "when"):
+        op.when = b.both(op.when, live)
+    elif isinstance(op, ir.Access):
+        op.mask = b.both(op.mask, b.broadcast(live, op.pointer.shape))
+    elif isinstance(op, ir.Binary):
+        op.right = b.select(live, op.right, 1)
+    elif isinstance(op, ir.If) and not op.otherwise.ops:
+        op.condition = b.both(op.condition, live)
+    else:
+        idle = [op.acc] if isinstance(op, ir.Dot) else [b.constant(0, value.dtype, value.shape) for value in op.results]
+        return b.branch(live, lambda: b.add(op).results, idle.copy)
+    return b.add(op).results

@@ -1,0 +1,68 @@
+"""Putting the operands of warpgroup dots in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from headrace import ir
+from headrace.analysis import Uses
+from headrace.ir import Buffer, Builder, Dot, Edits, Kernel, Value
+from headrace.layout import Swizzle
+from headrace.pipeline.body import through_permutes
+
+
+@dataclass(frozen=True)
+class DotOperand:
+    """An operand of a warpgroup dot, seen as `tile` with its axes in `order`."""
+
+    dot: Dot
+    role: str  # "a" or "b"
+    tile: Value
+    order: tuple[int, ...]
+
+    @property
+    def depth_axis(self) -> int:
+        """The axis of `tile` that the dot sums over."""
+        return self.order[self.role == "a"]
+
+    def can_read(self, buffer: Buffer) -> bool:
+        """Tensor cores transpose only 16-bit elements. Others must be contiguous along the depth."""
+        fits = buffer.shape == self.tile.shape and 16 < buffer.swizzle.width <= 128
+        return fits and (buffer.dtype.bits == 16 or buffer.swizzle.order[0] == self.depth_axis)
+
+    def read_from(self, b: Builder, view: Value) -> None:
+        setattr(self.dot, self.role, view if self.order == (0, 1) else b(ir.PermuteView(view, self.order)))
+
+
+def dot_operands(kernel: Kernel) -> Iterator[DotOperand]:
+    """The operands of warpgroup dots that are still in registers."""
+    for dot in kernel.find(Dot):
+        for role, value in ("a", dot.a), ("b", dot.b):
+            if dot.unit == "warpgroup" and value.is_tensor:
+                yield DotOperand(dot, role, *through_permutes(value))
+
+
+def stage_dot_operands(kernel: Kernel) -> None:
+    """Write each right operand to a buffer; likewise a left one that is just loaded, or that a loop would keep alive.
+
+    A left operand that is computed beside its dot stays in registers.
+    """
+    uses, edits = Uses(kernel.body), Edits(kernel.body)
+    buffers: dict[Hashable, Value] = {}
+    for operand in dot_operands(kernel):
+        tile, dot = operand.tile, operand.dot
+        site = uses.outermost_site(dot, [tile])
+        if operand.role == "a" and site is dot and not isinstance(tile.op, ir.Load):
+            continue
+        natural = tile.op.vector.axis if isinstance(tile.op, ir.Load) and tile.op.vector else 1
+        axis = natural if tile.dtype.bits == 16 else operand.depth_axis
+        key = tile, axis, uses.block[site], site.placement and site.placement.stage
+        if key not in buffers:
+            b = edits.before(site)
+            buffer = Buffer(tile.shape, tile.dtype, Swizzle.widest(tile.shape, tile.dtype.itemsize, axis))
+            b.location = dot.location
+            buffers[key] = b(ir.Alloc(buffer, "an operand of a dot"))
+            b.add(ir.WriteShared(buffers[key], tile))
+        operand.read_from(edits.before(dot), buffers[key])
+    edits.apply()
