@@ -154,10 +154,8 @@ def spawn(compiler: str, name: str, lock: str, seconds: float) -> dict:
             out, err = (late.stdout or b"").decode(), "out of time"
     row = next((json.loads(line[4:]) for line in out.splitlines() if line.startswith("ROW ")), {"error": torch.inf})
     row["right"] = row["error"] < TOLERANCE
-    took = time.perf_counter() - started
-    print(
-        f"{'ok  ' if row['right'] else 'FAIL'} {compiler:9}{name:16}{took:4.0f} s, error {row['error']:.0e}", flush=True
-    )
+    verdict, took = "ok  " if row["right"] else "FAIL", time.perf_counter() - started
+    print(f"{verdict} {compiler:9}{name:16}{took:4.0f} s, error {row['error']:.0e}", flush=True)
     if not row["right"]:
         print(err[-1500:])
     return row

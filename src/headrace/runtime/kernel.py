@@ -49,7 +49,7 @@ def target_for(target: GPUTarget | Target | str | None) -> Target:
     return target_named(f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch))
 
 
-KernelMetadata: Any = namedtuple(  # type: ignore[misc]
+KernelMetadata = namedtuple(  # type: ignore[misc]
     "KernelMetadata",
     ["name", "hash", "target", "shared", "threads", "cluster_dims", "global_scratch_size"]
     + [field.name for field in dataclasses.fields(LaunchOptions)],
@@ -201,8 +201,8 @@ class CompiledKernel:
     @cached_property
     def metadata(self) -> Any:
         plan = self.plan
-        launch = plan.shared_bytes, plan.threads, (plan.cluster, 1, 1), plan.scratch_bytes
-        return KernelMetadata(self.name, self.hash, GPUTarget.of(self.target), *launch, **vars(self.options))
+        facts = self.name, self.hash, GPUTarget.of(self.target), plan.shared_bytes, plan.threads, (plan.cluster, 1, 1)
+        return KernelMetadata._make([*facts, plan.scratch_bytes, *vars(self.options).values()])
 
     @cached_property
     def packed_metadata(self) -> tuple[int, int, int]:
