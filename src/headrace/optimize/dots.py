@@ -14,7 +14,7 @@ from headrace.layout import Layout, axis_bits, log2
 from headrace.layout.distributed import deal
 from headrace.targets import Target
 
-_ACCUMULATOR_BYTES = 768  # for one thread; much more, and the assembler runs out of registers
+_ACCUMULATORS = 200  # for one thread; much more, and the assembler runs out of registers
 
 
 def fuse_dot_sums(kernel: Kernel) -> None:
@@ -36,13 +36,16 @@ def fuse_dot_sums(kernel: Kernel) -> None:
 
 
 def enough_warps(kernel: Kernel, warps: int, target: Target, remarks: Remarks) -> int:
-    """The number of warps to use: those asked for, unless an accumulator would not fit in their registers."""
-    for dot in kernel.find(Dot):
-        size, asked = prod(dot.acc.shape) * max(dot.acc.dtype.itemsize, 4), warps
-        while warps < 8 and size > _ACCUMULATOR_BYTES * warps * target.lanes:
+    """The number of warps to use: those asked for, unless the accumulators would not fit in their registers."""
+    asked = warps
+    for block in kernel.body.blocks():
+        dots = [op for op in block.ops if isinstance(op, Dot)]
+        kept = sum(prod(dot.acc.shape) for dot in dots if dot.result in block.yields)
+        passing = max((prod(dot.acc.shape) for dot in dots if dot.result not in block.yields), default=0)
+        while warps < 8 and kept + passing > _ACCUMULATORS * warps * target.lanes:
             warps *= 2
-        if warps != asked:
-            remarks.done(dot.location, "more warps", f"{warps} in place of {asked}, so that the accumulator fits")
+    if warps != asked:
+        remarks.done(kernel.location, "more warps", f"{warps} in place of {asked}, so that the accumulators fit")
     return warps
 
 

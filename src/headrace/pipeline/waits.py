@@ -122,9 +122,13 @@ def _trip(body: Block, flights: list[_Flight]) -> list[_Flight]:
     flights = _follow(body, flights)
     own = {*body.args, *(op.result for op in body.ops if isinstance(op, ir.Alloc))}
 
+    plainly_used = {value for op in body.ops for value in op.operands if not isinstance(op, Dot) or value is not op.acc}
+
     def must_end(flight: _Flight) -> bool:
+        """ptxas follows an accumulator round the loop only if all that happens to it there is another dot."""
+        args = [arg for arg, value in zip(body.args[1:], body.yields, strict=True) if value is flight.result]
         reads_own = not own.isdisjoint((*flight.buffers, *flight.registers))
-        return flight.aged or reads_own or sum(value is flight.result for value in body.yields) > 1
+        return flight.aged or reads_own or len(args) > 1 or not plainly_used.isdisjoint(args)
 
     return _wait(Builder(body.ops, like=body.ops[-1]), flights, must_end)
 
