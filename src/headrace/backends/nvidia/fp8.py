@@ -44,7 +44,7 @@ def narrow(b: ThreadBuilder, value: Operand, dtype: DType, toward_zero: bool) ->
     form = FORMATS[dtype]
     dropped = 23 - form.mantissa
     largest = (form.largest << dropped) + (127 - form.bias << 23)
-    magnitude = b.compute("min", F32, b.compute("abs", F32, value), largest)
+    magnitude: Operand = b.compute("min", F32, b.compute("abs", F32, value), largest)
     if not toward_zero:
         # Adding a number whose last place is the result's makes the adder round, to subnormal results too.
         binade = b.compute("max", U32, b.and_(magnitude, 0x7F80_0000), encode(2.0 ** (1 - form.bias), F32))

@@ -106,4 +106,4 @@ def _text(op: InlineAsm, outputs: Sequence[str], inputs: Sequence[str]) -> str:
             raise CompileError(f"inline assembly names ${number}, but has only {len(names)} operands", op.location)
         return names[number]
 
-    return "\n".join([f"{{ {' '.join(before)}", _REFERENCE.sub(name, op.text).strip(), f"{' '.join(after)} }}"])
+    return "\n".join([f"{{ {' '.join(before)} {{", _REFERENCE.sub(name, op.text).strip(), f"}} {' '.join(after)} }}"])

@@ -193,7 +193,7 @@ class _Speller:
         if opcode := float_opcode(op, dtype, self.target, self.fp_fusion and self.instr.detail != "unfused"):
             self.put(f"{opcode}.{type_name(dtype)}", self.result, *(self.text(arg, dtype) for arg in args))
         elif dtype is BF16 and op in ("add", "sub", "mul"):
-            self.put("fma.rn.bf16", self.result, *(self.text(arg, dtype) for arg in as_bf16_fma(op, *args)))
+            self.put("fma.rn.bf16", self.result, *(self.text(arg, dtype) for arg in as_bf16_fma(op, args[0], args[1])))
         elif dtype.bits == 16 and op in ("div", "div_rn"):
             quotient = self.compute(32, f"{_FLOAT[F32][op]}.f32", *(self.converted(arg, dtype, F32) for arg in args))
             self.cast(self.result, quotient, F32, dtype)
