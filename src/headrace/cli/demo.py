@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 from typing import no_type_check
 
 import numpy as np
-from rich.console import Console
-from rich.table import Table
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.text import Text
 
 import headrace as triton
@@ -29,9 +29,9 @@ def matmul(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexp
     cols = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
     total = tl.zeros((BM, BN), tl.float32)
     for k in range(0, K, BK):
-        ks = k + tl.arange(0, BK)
-        x = tl.load(a + rows * K + ks[None, :], (rows < M) & (ks[None, :] < K), 0.0)
-        y = tl.load(b + ks[:, None] * N + cols, (ks[:, None] < K) & (cols < N), 0.0)
+        across, down = k + tl.arange(0, BK)[None, :], k + tl.arange(0, BK)[:, None]
+        x = tl.load(a + rows * K + across, (rows < M) & (across < K), 0.0)
+        y = tl.load(b + down * N + cols, (down < K) & (cols < N), 0.0)
         total = tl.dot(x, y, total)
     tl.store(c + rows * N + cols, total.to(tl.float16), (rows < M) & (cols < N))
 
@@ -51,7 +51,7 @@ def main(simulate: bool) -> int:
     resources = f"{kernel.n_regs} registers a thread, {kernel.metadata.shared / 1024:.0f} KiB of shared memory"
     console.print(f"A {m} x {n} x {k} float16 matrix product, written with masked pointer loads", style="bold")
     console.print(f"Ready for {kernel.target.name} in {time.perf_counter() - started:.2f} s: {resources}\n")
-    console.print(_decisions(kernel))
+    console.print(Group(*_decisions(kernel)))
 
     started = time.perf_counter()
     matmul[grid](*arguments, **options)
@@ -71,17 +71,13 @@ def main(simulate: bool) -> int:
     return 0 if right else 1
 
 
-def _decisions(kernel: CompiledKernel) -> Table:
+def _decisions(kernel: CompiledKernel) -> Iterator[RenderableType]:
     """The compiler's remarks, under the lines that they are about."""
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True)
-    table.add_column()
     remarks = sorted(kernel.remarks, key=lambda remark: remark.location.line if remark.location else 0)
     for _, group in groupby(remarks, lambda remark: remark.location and remark.location.line):
         for i, remark in enumerate(group):
             if i == 0 and (at := remark.location):
-                table.add_row(f"{Path(at.file).name}:{at.line}", Text("".join(at.excerpt()[:1]), "cyan"))
+                yield Text.assemble((f"{at.line:3}  ", "dim"), ("".join(at.excerpt()[:1]), "cyan"))
             done = remark.outcome == "done"
-            topic = Text(f"  {'' if done else 'no '}{remark.topic}: ", "green" if done else "yellow")
-            table.add_row("", Text.assemble(topic, remark.message))
-    return table
+            topic = f"{'' if done else 'no '}{remark.topic}: ", "green" if done else "yellow"
+            yield Padding(Text.assemble(topic, remark.message), (0, 0, 0, 9), expand=False)

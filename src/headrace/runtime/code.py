@@ -16,7 +16,7 @@ from headrace.backends.nvidia.assembler import Binary
 from headrace.ir import plan
 from headrace.runtime import knobs, store
 from headrace.runtime.options import LaunchOptions
-from headrace.targets import Target
+from headrace.targets import Options, Target
 
 compiling = threading.RLock()
 """Held while Python compiles, which threads would not speed up. The assembler runs without it."""
@@ -31,7 +31,7 @@ class Code:
 
 
 def translate(kernel: ir.Kernel, target: Target, options: LaunchOptions, refused: frozenset[plan.Guard]) -> Code:
-    from headrace.compiler import Options, compile_kernel
+    from headrace.compiler import compile_kernel
 
     chosen = Options(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Options)})
     with compiling:
