@@ -11,7 +11,7 @@ from typing import Any
 from headrace import ir
 from headrace import language as tl
 from headrace.frontend.python_builtins import MEANINGS, BoundMethod
-from headrace.frontend.source import JitSource
+from headrace.frontend.source import JitSource, is_ours
 from headrace.frontend.statements import Frame
 from headrace.ir import CompileError
 from headrace.ir.core import OpT
@@ -116,9 +116,9 @@ def _parameters(function: Any) -> Mapping[str, Any]:
 
 
 def _is_foreign(function: Any) -> bool:
-    module = getattr(function, "__module__", None) or "builtins"
-    ours = module.startswith("headrace.") or module == "_operator"
-    return isinstance(function, (FunctionType, BuiltinFunctionType)) and not ours
+    if isinstance(function, BuiltinFunctionType):
+        return function.__module__ != "_operator"
+    return isinstance(function, FunctionType) and not is_ours(function)
 
 
 def _wrapped(value: Any) -> Any:

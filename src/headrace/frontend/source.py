@@ -168,7 +168,7 @@ class _Reach:
             if id(value) not in self._seen:
                 self._seen.add(id(value))
                 self._add_function(value) if isinstance(value, Source) else self.add(value.hash_attrs)
-        elif isinstance(value, FunctionType) and not (value.__module__ or "").startswith("headrace."):
+        elif isinstance(value, FunctionType) and not is_ours(value):
             self.facts += _source_lines(inspect.unwrap(value))[0] or [value.__code__.co_code.hex()]
         elif isinstance(value, (ModuleType, type)) or callable(value):
             self.facts.append(f"{getattr(value, '__name__', type(value))} {getattr(value, '_fields', '')}")
@@ -182,6 +182,11 @@ class _Reach:
             self.add(value)
             if scope is not None and isinstance(value, (constexpr, int, float, str, tuple)):
                 self.constants[name, id(scope)] = value, scope
+
+
+def is_ours(function: FunctionType) -> bool:
+    """Whether Headrace defines it. `__module__` does not say: under Triton's name, it is changed to match."""
+    return function.__globals__.get("__name__", "").startswith("headrace.")
 
 
 def _source_lines(fn: FunctionType) -> tuple[list[str], int]:
