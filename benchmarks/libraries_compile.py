@@ -24,6 +24,8 @@ import triton
 import triton.language as tl
 from libraries_ops import Case, evaluate
 from libraries_setup import LAUNCHERS, require
+from torch._inductor.async_compile import AsyncCompile
+from triton.language.extra.libdevice import tanh
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 3e-2) if ON_GPU else ("cpu", torch.float32, 1e-4)
@@ -59,7 +61,7 @@ def dynamic_shapes():
 @triton.jit
 def scaled_kernel(x, out, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, 3 * tl.load(x + at, at < n), at < n)
+    tl.store(out + at, 3 * tanh(tl.load(x + at, at < n).to(tl.float32)), at < n)
 
 
 def own_kernel():
@@ -68,7 +70,7 @@ def own_kernel():
         scaled_kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x.sin(), out, len(x), BLOCK=128)
         return out + 1
 
-    return Case(torch.compile(function, fullgraph=True), lambda x: 3 * x.sin() + 1, [], [normal(300)])
+    return Case(torch.compile(function, fullgraph=True), lambda x: 3 * x.sin().tanh() + 1, [], [normal(300)])
 
 
 def matmul_template():
@@ -130,6 +132,8 @@ def work(compiler: str, name: str, lock: str) -> None:
         torch._inductor.config.cpu_backend = "triton"
     turn = os.open(lock, os.O_RDONLY)
     fcntl.flock(turn, fcntl.LOCK_SH)
+    if name in ("transformer", "own_kernel"):  # otherwise Inductor uses its workers only if they start in time
+        AsyncCompile.wait_pool_ready()
     torch.manual_seed(0)
     case = next(case for case in CASES if case.__name__ == name)()
     pairs = zip(evaluate(case.run, case, widen=False), evaluate(case.reference, case, widen=True), strict=True)

@@ -108,6 +108,8 @@ class _Aliases:
     def exec_module(self, placeholder: ModuleType) -> None:
         assert placeholder.__spec__ is not None
         sys.modules[placeholder.__name__] = import_module(placeholder.__spec__.loader_state)
+        if placeholder.__name__.startswith("triton.language"):
+            import_module("headrace.compat.labels").relabel_language()
 
     def find_distributions(self, context: DistributionFinder.Context) -> Iterator[Distribution]:
         """Libraries also ask `importlib.metadata` which Triton they have."""

@@ -13,6 +13,7 @@ from typing import Any
 
 from headrace import ir
 from headrace.frontend import Aggregate, Argument, Constexpr, Descriptor, KernelParam, Scalar, Source
+from headrace.frontend.source import is_ours
 from headrace.language import constexpr
 from headrace.language import dtype as language_dtype
 from headrace.runtime.arrays import View, require_view, view_of
@@ -143,8 +144,8 @@ def spell(value: Any) -> str:
         return name + spell([getattr(value, field.name) for field in dataclasses.fields(kind)])
     if isinstance(value, numbers.Number | str) or name == "torch.dtype":
         return f"{name}({value!r})"
-    if inspect.isfunction(value) and value.__module__.startswith("headrace.") and value.__closure__ is None:
-        return f"{value.__module__}.{value.__qualname__}"
+    if inspect.isfunction(value) and is_ours(value) and "<locals>" not in value.__qualname__:
+        return f"{value.__globals__['__name__']}.{value.__qualname__}"
     if inspect.ismethod(value):
         return spell([value.__self__, value.__func__])
     return f"{LOCAL}{id(value)}"  # the compiled kernel keeps the object alive
