@@ -21,7 +21,7 @@ class Effects:
 
     def roots(self, pointer: Value) -> Roots:
         if pointer not in self._roots:
-            found, seen, pending = set(), {pointer}, [pointer]
+            found, seen, pending = set[int](), {pointer}, [pointer]
             while pending:
                 value = pending.pop()
                 sources = self._sources(value)

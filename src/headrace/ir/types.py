@@ -60,11 +60,9 @@ E4M3, E5M2 = DType("fp8e4nv", "float", 8), DType("fp8e5", "float", 8)
 E4M3_FNUZ, E5M2_FNUZ = DType("fp8e4b8", "float", 8), DType("fp8e5b16", "float", 8)
 E4M3_BIAS15 = DType("fp8e4b15", "float", 8)
 
-_NAMED = {
-    dtype.name: dtype
-    for dtype in (I1, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64)
-    + (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E4M3_BIAS15)
-}
+_INTEGERS = (I1, I8, I16, I32, I64, U8, U16, U32, U64)
+_FLOATS = (F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E4M3_BIAS15)
+_NAMED = {dtype.name: dtype for dtype in _INTEGERS + _FLOATS}
 
 
 @cache

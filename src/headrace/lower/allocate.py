@@ -19,7 +19,7 @@ class _Life:
 
 
 def allocate(code: Code, limit: int) -> tuple[int, list[Region]]:
-    """The bytes needed, and the regions. Raises OutOfResources, with a list of what is live, if that is over `limit`."""
+    """The bytes needed, and the regions. Raises OutOfResources, listing what is live, if that is over `limit`."""
     lives = _lives(code)
     needed = _place(_spaced(lives))
     if needed > limit:

@@ -55,7 +55,7 @@ def _arrange(bits: Bits, low: Bits, itemsize: int, written: Bits, read: Bits) ->
     both = [bit for bit in read if bit and bit in written and bit not in low]
     only_read, only_written = ([bit for bit in side if bit and bit not in (*low, *both)] for side in (read, written))
     sharing: dict[int, int] = {}
-    pairs = [*((bit, None) for bit in both), *zip_longest(only_read, only_written)]
+    pairs = [*((bit, 0) for bit in both), *zip_longest(only_read, only_written, fillvalue=0)]
     for bank, (first, second) in zip(reversed(banks), pairs, strict=False):
         offsets[first or second] = bank
         free.remove(bank)

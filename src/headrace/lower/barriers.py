@@ -1,8 +1,8 @@
 """Placing barriers, from the touches that lowering left.
 
-The pass follows which accesses no barrier has yet covered, and puts one just before the first access that conflicts with
-them. An asynchronous access conflicts when it starts, but counts as made only at its wait. Which slot of a ring is meant
-makes no difference here: that a slot is free at all is the pipeliner's promise.
+The pass follows which accesses no barrier has yet covered, and puts one just before the first access that conflicts
+with them. An asynchronous access conflicts when it starts, but counts as made only at its wait. Which slot of a ring is
+meant makes no difference here: that a slot is free at all is the pipeliner's promise.
 """
 
 from __future__ import annotations

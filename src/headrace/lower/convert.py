@@ -35,7 +35,7 @@ def _with_bit(layout: Layout, position: int, bit: int) -> Layout:
 def _trade(
     cx: Lowering, values: Sequence[Operand], old: Layout, position: int, bit: int, bits: int
 ) -> tuple[list[Operand], Layout]:
-    """Make a bit of the thread's number stand for `bit`, which is in registers. What it stood for moves to registers."""
+    """Make a bit of the thread's number stand for `bit`, which is in registers. What it stood for moves there."""
     b, new, evicted, upper = cx.b, _with_bit(old, position, bit), old.threads[position], cx.thread_bit(position)
     indices = [index for index in old.elements if not index & bit]
     pairs = [(values[old.register_of[index]], values[old.register_of[index | bit]]) for index in indices]
@@ -71,7 +71,7 @@ def _by_shuffles(cx: Lowering, values: Sequence[Operand], old: Layout, new: Layo
     if old == new:
         return values
     lane_of = {bit: 1 << i for i, bit in enumerate(old.lanes) if bit}
-    own, found = cx.linear([lane_of.get(bit, 0) for bit in new.lanes]), {}
+    own, found = cx.linear([lane_of.get(bit, 0) for bit in new.lanes]), dict[int, Operand]()
     from_lanes = [bit for bit in new.registers if bit in lane_of]
     for index, lane in zip(span(from_lanes), span(lane_of[bit] for bit in from_lanes), strict=True):
         moved = cx.b.shuffle(values, bits, cx.b.xor(own, lane))
@@ -90,7 +90,7 @@ def _by_memory(cx: Lowering, values: Sequence[Operand], old: Layout, new: Layout
     rows = [cx.machine.matrix_rows(layout, bits, layout is source) for layout in (source, target)]
     offsets = conflict_free_offsets(source, target, itemsize, *map(tuple, rows))
     region = cx.scratch(size * itemsize, f"changing the layout of a tile of {list(old.shape)}", 128)
-    base, found = cx.b.address(region), {}
+    base, found = cx.b.address(region), dict[int, Operand]()
     for chosen in span(fixed):
         part = [value for index, value in zip(old.elements, values, strict=True) if index & sum(fixed) == chosen]
         cx.b.touch(region, Use.WRITE)

@@ -20,7 +20,7 @@ def offsets_of(view: View) -> dict[int, int]:
 
 def vector_bits(layout: Layout, offsets: Offsets, itemsize: int) -> list[int]:
     """The index bits that one access of at most 16 bytes can cover."""
-    at, bits = {offset: bit for bit, offset in offsets.items()}, []
+    at, bits = {offset: bit for bit, offset in offsets.items()}, list[int]()
     while (size := itemsize << len(bits)) < 16 and at.get(size) in layout.registers:
         if sum(bool(offset & size) for offset in offsets.values()) > 1:
             break
@@ -44,7 +44,7 @@ def read_tile(cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bit
     vector = vector_bits(layout, offsets, itemsize)
     if itemsize << len(vector) < 16 and (moved := cx.machine.move_matrices(cx, base, offsets, layout, bits, None)):
         return moved
-    groups, values = layout.groups(vector), {}
+    groups, values = layout.groups(vector), dict[int, Operand]()
     for group, address in zip(groups, addresses(cx, base, offsets, layout, groups, layout.threads), strict=True):
         values.update(zip(group, cx.b.load_shared(address, bits, len(group)), strict=True))
     return [values[register] for register in range(len(values))]
@@ -70,7 +70,7 @@ def write_tile(
 
 
 def slice_of(layout: Layout, fixed: Sequence[int], shape: tuple[int, ...]) -> tuple[Layout, dict[int, int]]:
-    """The layout of a slice, of `shape`, in which the index bits `fixed` do not vary; and its name for each other bit."""
+    """The layout of a slice, of `shape`, in which the index bits `fixed` do not vary; and its names for the others."""
     others = [bit for bit in sorted((*layout.registers, *filter(None, layout.threads))) if bit not in fixed]
     new_bit = {bit: 1 << i for i, bit in enumerate(others)}
     return layout.moved(shape, new_bit), new_bit

@@ -20,7 +20,7 @@ _ACCUMULATORS = 200  # for one thread; much more, and the assembler runs out of 
 def fuse_dot_sums(kernel: Kernel) -> None:
     """Turn `x + dot(a, b)` into `dot(a, b, x)`. Not for fp8, where tensor cores add less precisely than `+` does."""
     uses = Uses(kernel.body)
-    position = {op: i for i, op in enumerate(kernel.body.walk())}
+    position: dict[Op | None, int] = {op: i for i, op in enumerate(kernel.body.walk())}
 
     def rule(b: Builder, op: Op) -> Sequence[Value] | None:
         if not isinstance(op, ir.Binary) or op.kind != "add":

@@ -104,7 +104,8 @@ class _Flattener:
         b, outer, inner = self.b, self.nest.outer, self.nest.inner
         first = dict(zip(outer.body.args, (outer.start, *outer.inits), strict=True))
         self._emit(needed_by(self.nest.before, self.state), first)
-        first |= {arg: first.get(init, init) for arg, init in zip(inner.body.args, (inner.start, *inner.inits))}
+        starts = (first.get(init, init) for init in (inner.start, *inner.inits))
+        first |= dict(zip(inner.body.args, starts, strict=True))
         keys = [*outer.body.args, *self.state, *inner.body.args]
         counts = [ir.trip_count(b, loop.start, loop.stop, loop.step) for loop in (outer, inner)]
         bounds = b.constant(0, U64), b.binary("mul", *counts), b.constant(1, U64)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 
 from headrace import ir
 from headrace.ir import I1, Builder, Op, Value, constant_of
 
-_ON_INTEGERS = {
+_ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,

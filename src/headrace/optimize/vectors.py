@@ -21,7 +21,7 @@ def prove_vectors(kernel: Kernel, guards: Guards, remarks: Remarks) -> None:
             remarks.missed(
                 access.location,
                 "16-byte access",
-                f"the elements are neighbours, but addresses or mask are aligned only to {vector.width * itemsize} bytes",
+                f"the elements are neighbours, but address or mask is aligned only to {vector.width * itemsize} bytes",
                 "make pointers, strides and bounds multiples of 16, or say so with tl.multiple_of",
             )
     for block in kernel.body.blocks():

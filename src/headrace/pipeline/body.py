@@ -90,6 +90,6 @@ def normalize_schedule(loop: For) -> None:
 def through_permutes(value: Value) -> tuple[Value, tuple[int, ...]]:
     """`value` as some tile with its axes in some order."""
     order = tuple(range(len(value.shape)))
-    while isinstance(value.op, ir.Permute):
-        value, order = value.op.source, tuple(value.op.order[axis] for axis in order)
+    while isinstance(permute := value.op, ir.Permute):
+        value, order = permute.source, tuple([permute.order[axis] for axis in order])
     return value, order

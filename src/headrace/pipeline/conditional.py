@@ -18,7 +18,7 @@ def hoist_conditional_loads(kernel: Kernel, stages_of: Callable[[ir.For], int]) 
         if not isinstance(op, ir.If):
             return
         loop = next((outer for outer in uses.enclosing(op) if not isinstance(outer, ir.If)), None)
-        if not isinstance(loop, ir.For) or loop.body.find(ir.For) or loop.body.find(ir.While):
+        if not isinstance(loop, ir.For) or any(isinstance(inner, ir.For | ir.While) for inner in loop.body.walk()):
             return
         if stages_of(loop) > 1:
             _hoist(b, op.then, op.condition, every_load=loop.num_stages is not None)

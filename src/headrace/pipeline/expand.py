@@ -8,6 +8,7 @@ depends on a trip count, and no index is ever computed that would overflow and s
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from headrace import ir
 from headrace.analysis.effects import can_run_early
@@ -39,7 +40,7 @@ def expand_loops(kernel: Kernel, peel: bool = False) -> None:
 
 
 def _recompute_in_later_stages(loop: For) -> None:
-    """Give each stage its own copy of the index arithmetic and views that it uses, so that only their scalars travel."""
+    """Give each stage its own copy of the index arithmetic and views that it uses, so that only scalars travel."""
     own = set(loop.body.ops)
     cheap: set[Op] = set()
     for op in loop.body.ops:
@@ -78,7 +79,8 @@ class _Expander:
         args = (loop.index, self.live, *loop.carried)
         inits = (loop.start, ir.has_trips(b, loop.start, loop.stop, loop.step), *loop.inits)
         following = end.both(self.live, ir.has_next(end, loop.index, loop.stop, loop.step))
-        self.successor = dict(zip(args, (end.binary("add", loop.index, loop.step), following, *loop.body.yields)))
+        successors = (end.binary("add", loop.index, loop.step), following, *loop.body.yields)
+        self.successor = dict(zip(args, successors, strict=True))
         self.order = trip_order(loop)
         self.stage = {result: place_of(op).stage for op in self.order for result in op.results}
         # A carried value is its successor's, one iteration on: as if it were defined a stage before that.
@@ -108,7 +110,7 @@ class _Expander:
             stage = place_of(op).stage
             if stage in stages or isinstance(op, ir.CommitCopies):  # waits count on one group for each trip
                 iteration = trip - stage
-                results = self.emit(op, lambda value, i=iteration: self.instance(value, i), guarded=True)  # type: ignore[misc]
+                results = self.emit(op, partial(self.instance, iteration=iteration), guarded=True)
                 self.instances.update(((old, iteration), new) for old, new in zip(op.results, results, strict=True))
 
     def steady_loop(self, peel: bool) -> None:

@@ -1,4 +1,4 @@
-"""Tensor maps: the launcher builds those that follow from its arguments, and the kernel the rest, as rarely as it can."""
+"""Tensor maps: the launcher builds those that follow from its arguments, and the kernel the rest, sparingly."""
 
 from __future__ import annotations
 

@@ -78,7 +78,7 @@ class _RingBuilder:
         groups: dict[Hashable, list[_Ring]] = defaultdict(list)
         for ring in sorted(rings, key=lambda ring: loop.body.ops.index(ring.first_use)):
             when = ring.load.when if isinstance(ring.load, ir.LoadBox) else None
-            groups[type(ring.load), place_of(ring.load), ring.distance, ring.depth, when].append(ring)
+            groups[ring.load.mnemonic, place_of(ring.load), ring.distance, ring.depth, when].append(ring)
         copied = [group for group in groups.values() if isinstance(group[0].load, ir.Load)]
         if copied:
             self.copy_in_groups(loop, copied)
@@ -140,8 +140,8 @@ class _RingBuilder:
                 waits.append((stage, first.distance, wait))
             wait.buffers += held
             sites = min((ring.load for ring in group), key=loop.body.ops.index), first.first_use
-            counters = [self.edits.before(loop)(ir.Counter(first.depth)) for _ in sites]
-            insert, extract = (self.edits.before(op).add(ir.Advance(at)).results[0] for op, at in zip(sites, counters))
+            steps = (ir.Advance(self.edits.before(loop)(ir.Counter(first.depth))) for _ in sites)
+            insert, extract = (self.edits.before(op).add(next(steps)).results[0] for op in sites)
             for ring, buffer in zip(group, held, strict=True):
                 load, b = ring.load, self.edits.before(ring.load)
                 assert isinstance(load, ir.Load)

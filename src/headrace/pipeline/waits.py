@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from headrace import ir
 from headrace.ir import Block, Builder, Dot, For, Kernel, Op, Value
@@ -52,10 +53,10 @@ def _follow(block: Block, flights: list[_Flight]) -> list[_Flight]:
             _loop(b, op)
             continue
         if isinstance(op, ir.If):
-            flights = _wait(b, flights, lambda flight, op=op: flight.aged and _defines(op, flight))  # type: ignore[misc]
+            flights = _wait(b, flights, partial(_overwrites_operand, op))
             flights = max((_arm(arm, flights) for arm in op.regions), key=len)
         else:
-            flights = _wait(b, flights, lambda flight, op=op: _conflicts(flight, op))  # type: ignore[misc]
+            flights = _wait(b, flights, partial(_conflicts, op))
         block.ops.append(op)
         if isinstance(op, Dot) and op.unit == "warpgroup":
             flights = [*flights, _flight(op)]
@@ -77,18 +78,18 @@ def _flight(dot: Dot) -> _Flight:
     return _Flight(dot.result, buffers, frozenset(registers))
 
 
-def _defines(op: Op, flight: _Flight) -> bool:
-    return not flight.registers.isdisjoint(op.results)
+def _overwrites_operand(op: Op, flight: _Flight) -> bool:
+    return flight.aged and not flight.registers.isdisjoint(op.results)
 
 
-def _conflicts(flight: _Flight, op: Op) -> bool:
+def _conflicts(op: Op, flight: _Flight) -> bool:
     if isinstance(op, Dot) and op.unit == "warpgroup" and op.imprecise_run is None:
         return flight.result in (op.a, op.b)  # an accumulator passes from one dot to the next without a wait
     if isinstance(op, ir.CopyAsync | ir.CopyBoxIn | ir.WriteShared):
         alloc = ir.allocation_of(op.view).op
         if isinstance(alloc, ir.Alloc) and alloc.result in flight.buffers and (flight.aged or not alloc.lag):
             return True
-    return flight.result in op.operands or (flight.aged and _defines(op, flight))
+    return flight.result in op.operands or _overwrites_operand(op, flight)
 
 
 def _loop(b: Builder, loop: For | ir.While) -> None:

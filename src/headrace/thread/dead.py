@@ -15,11 +15,12 @@ def remove_dead_code(top: Code) -> None:
                 pending += (*node.args, node.when)
         elif isinstance(node, Loop):
             pending.append(node.again)
-            for init, carried, yielded, result in zip(node.inits, node.carried, node.body.yields, node.results):
+            columns = node.inits, node.carried, node.body.yields, node.results
+            for init, carried, yielded, result in zip(*columns, strict=True):
                 inflows[carried], inflows[result] = (init, yielded), (carried,)
         elif isinstance(node, Branch):
             pending.append(node.condition)
-            inflows.update(zip(node.results, zip(node.then.yields, node.otherwise.yields)))
+            inflows.update((reg, (node.then.yields[i], node.otherwise.yields[i])) for i, reg in enumerate(node.results))
     needed: set[Reg | Instr] = set()
     while pending:
         reg = pending.pop()

@@ -28,6 +28,12 @@ def split(value: Operand) -> tuple[Operand, int]:
     return (0, value) if isinstance(value, int) else (value.base, value.offset)
 
 
+def adds_exactly(value: Operand, dtype: DType) -> bool:
+    """Whether the two parts of `split(value)`, as numbers of this type, add up without overflow."""
+    (base, offset), largest = split(value), (1 << dtype.bits - dtype.is_signed) - 1
+    return (ones(base) & largest) + offset <= largest
+
+
 def _below(bound: int) -> int:
     """Every bit that a number up to `bound` may have."""
     return (1 << bound.bit_length()) - 1
@@ -43,7 +49,7 @@ def _ones_of_sum(left: int, right: int) -> int:
 
 
 class IntegerAlgebra(Emitter):
-    """Each method takes the width of its operands where their sign makes no difference, and their type where it does."""
+    """Each method takes the width of its operands if their sign makes no difference, and their type if it does."""
 
     def _integer(self, op: str, dtype: DType, left: Operand, right: Operand, may: int) -> Reg:
         (result,) = self.pure(op, dtype, (left, right), (dtype.bits,))
@@ -120,6 +126,9 @@ class IntegerAlgebra(Emitter):
         if not isinstance(left, Reg):
             return left ^ ones(right)
         if isinstance(right, Reg):
+            for one, other in ((left, right), (right, left)):
+                if other.source and other.source.op == "xor" and one in other.source.args:  # x ^ (x ^ y) is y
+                    return other.source.args[other.source.args[0] is one]
             return self._integer("xor", dtype, left, right, left.ones | right.ones)
         flipped = right & left.ones  # the other bits are zero in `left`, so adding sets them
         if flipped:
@@ -156,11 +165,13 @@ class IntegerAlgebra(Emitter):
             dtype = integer(64, False)
         if dtype.is_integer and isinstance(left, int) and isinstance(right, int):
             return int(_COMPARISONS[predicate](dtype.wrap(left), dtype.wrap(right)))
+        (a, x), (b, y) = split(left), split(right)
+        if dtype.is_integer and a is b and adds_exactly(left, dtype) and adds_exactly(right, dtype):
+            return int(_COMPARISONS[predicate](x, y))
         if dtype is I1:
             return self.compare(predicate, U32, self.select(left, 1, 0), self.select(right, 1, 0))
-        if dtype.is_integer and predicate in ("lt", "ge") and isinstance(right, int):
-            if ones(left) < dtype.wrap(right):
-                return int(predicate == "lt")
+        if dtype.is_integer and predicate in ("lt", "ge") and isinstance(right, int) and ones(left) < dtype.wrap(right):
+            return int(predicate == "lt")
         return self.pure(predicate, dtype, (left, right), (1,))[0]
 
     def select(self, condition: Operand, if_true: Operand, if_false: Operand, bits: int = 32) -> Operand:

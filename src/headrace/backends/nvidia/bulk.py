@@ -78,7 +78,7 @@ def _boxes(cx: Lowering, op: ir.CopyBoxIn | ir.CopyBoxOut) -> Iterator[tuple[Ope
     steps = [[offsets[bit] for bit in axis_bits(op.shape, axis)] for axis in range(len(op.shape))]
     for corner in product(*(range(0, side, box) for side, box in zip(op.shape, op.box, strict=True))):
         coordinates = [b.register(b.add(cx.scalar(at), step), 32) for at, step in zip(op.origin, corner, strict=True)]
-        yield b.add(view.address, sum(map(combine, steps, corner))), coordinates[::-1]
+        yield b.add(view.address, sum(map(combine, steps, corner))), [*reversed(coordinates)]
 
 
 def _coordinates(first: int, rank: int) -> str:
@@ -122,7 +122,7 @@ def host_map(cx: Lowering, op: ir.HostMap) -> None:
 
 @RULES.rule(ir.BuildMap)
 def build_map(cx: Lowering, op: ir.BuildMap) -> None:
-    """The first warp drafts the map in shared memory, and publishes it to the engine, for which it will issue copies."""
+    """The first warp drafts the map in shared memory, and publishes it to the engine, whose copies it will issue."""
     b, dtype = cx.b, ir.pointee_of(op.base)
     slot = b.mul(b.resize(cx.scalar(op.slot), U32, 64), 128, 64)
     address = b.add(b.add(b.special("scratch", None, 64), slot, 64), op.offset, 64)

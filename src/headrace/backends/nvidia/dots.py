@@ -119,7 +119,8 @@ def _warpgroup_dot(cx: Lowering, op: ir.Dot) -> None:
     depths = range(0, fragments.depth, fragments.step)
     if op.imprecise_run is None:
         keep = 0 if all(value == 0 for value in cx[op.acc]) else cx.scalar(op.accumulate) if op.accumulate else 1
-        sums = multiply(depths, dict(zip(fragments.layout.elements, cx[op.acc])) if keep != 0 else None, keep)
+        start = dict(zip(fragments.layout.elements, cx[op.acc], strict=True))
+        sums = multiply(depths, start if keep != 0 else None, keep)
     else:
         sums, run = fragments.starting_sums(), max(op.imprecise_run // fragments.step, 1)
         for first in range(0, len(depths), run):

@@ -36,15 +36,20 @@ def matrix_rows(target: Target, layout: Layout, bits: int, storing: bool) -> lis
     return [form for form in forms if all(form[0])]
 
 
+def _are_rows(along: Bits, offsets: Mapping[int, int], bits: int) -> bool:
+    """Whether the elements that differ in the index bits `along` lie side by side, in aligned pieces of 16 bytes."""
+    contiguous = all(offsets[bit] == bits // 8 << i for i, bit in enumerate(along))
+    return contiguous and all(offset % 16 == 0 for bit, offset in offsets.items() if bit not in along)
+
+
 def move_matrices(
     cx: Lowering, base: Operand, offsets: Mapping[int, int], layout: Layout, bits: int, values: Sequence[Operand] | None
 ) -> list[Operand] | None:
-    for along, rows in matrix_rows(cx.target, layout, bits, values is not None):
-        contiguous = all(offsets[bit] == bits // 8 << i for i, bit in enumerate(along))
-        if contiguous and all(offset % 16 == 0 for bit, offset in offsets.items() if bit not in along):
-            break
-    else:
+    forms = matrix_rows(cx.target, layout, bits, values is not None)
+    fitting = [(along, rows) for along, rows in forms if _are_rows(along, offsets, bits)]
+    if not fitting:
         return None
+    along, rows = fitting[0]
     b, word = cx.b, _word_bits(layout, bits)
     matrices = [bit for bit in layout.registers if bit not in word][:2]
     count, groups = 1 << len(matrices), layout.groups((*word, *matrices))
