@@ -173,3 +173,22 @@ def test_map_takes_packs_and_may_branch(engine, size, pack):
     x = p.load(np.arange(size) % 7 - 3, ir.I32, blocked((size,), 32, 1))
     p.store(p.add(ir.Map((x,), scalar_block([ir.I32] * pack, body), pack)))
     p.check(engine)
+
+
+@on_chips
+@pytest.mark.parametrize("dtype", [ir.I32, ir.U32, ir.I64, ir.U64], ids=str)
+def test_indices_compare_with_any_bound_without_being_added_up(engine, dtype):
+    p, layout, top = Program(1), blocked((256,), 32, 1), 1 << dtype.bits - 1
+
+    def splat(value):
+        return p.add(ir.Broadcast(p.load(number(value, dtype), dtype), (256,)), layout)
+
+    steps, eight = p.add(ir.Cast(p.add(ir.Arange(0, 256), layout), dtype)), p.add(ir.Constant(8, dtype, (256,)), layout)
+    for start in (0, -256, top - 256, top):
+        indices = p.add(ir.Binary("add", p.add(ir.Binary("shl", splat(start >> 8), eight)), steps))
+        for i, bound in enumerate((start + 100, start - 1, top - 1, top, 0, -1)):
+            predicate = get_args(ir.Predicate)[(i + start) % 6]
+            p.store(p.add(ir.Compare("lt", indices, splat(bound))), f"{start} + i < {bound}")
+            p.store(p.add(ir.Compare(predicate, splat(bound), indices)), f"{bound} {predicate} {start} + i")
+    p.check(engine)
+    assert re.search(r"setp\.lt\.s32 \S+ 224,", p.compile("sm_90")[1])

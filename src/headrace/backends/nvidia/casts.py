@@ -50,6 +50,10 @@ class Caster:
                 return self.convert(self.convert(pair, F16, F32), F32, BF16, toward_zero)
             if source in (I8, U8) and dtype in (F16, BF16, F32):
                 return self._bytes_to_floats(pair, source, dtype)
+            if dtype in (I8, U8) and source.bits == 32:  # from whole words, as ptxas masks each 16-bit register first
+                opcode = f"cvt.rzi.{type_name(dtype)}.f32"
+                low, high = (instruction(b, opcode, [value]) if source is F32 else value for value in pair)
+                return b.halves(b.halves(permute_bytes(b, low, high, (0, 4, 0, 4)), 16)[0], 8)
         return [b.cast(value, source, dtype, toward_zero) for value in pair]
 
     def _bf16_to_f32(self, value: Operand) -> Operand:
