@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+import math
 import multiprocessing
 import os
 import re
@@ -140,11 +141,12 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="the number of the first")
     parser.add_argument("--target", nargs="+", default=["sm_90", "sm_90", "sm_80"], help="gpu, or chips to take turns")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop early, after this long")
     parser.add_argument("--whole", action="store_true", help="do not cut failing kernels down")
     parser.add_argument("--out", type=Path, help="save every failing script in this folder instead of printing any")
     args = parser.parse_args()
 
-    started, kinds = time.monotonic(), defaultdict(list)
+    started, done, kinds = time.monotonic(), 0, defaultdict(list)
     with tempfile.TemporaryDirectory() as os.environ["HEADRACE_CACHE_DIR"]:
         seeds = range(args.seed, args.seed + args.count)
         for done, (seed, failure) in enumerate(outcomes(seeds, args.target, args.jobs), 1):
@@ -162,11 +164,13 @@ def main() -> int:
                 kinds[failure.kind].append(seed)
             if done % 100 == 0:
                 print(f"{done} of {args.count} run", file=sys.stderr, flush=True)
+            if time.monotonic() - started > args.seconds:
+                break
     for kind, failed in kinds.items():
         print(f"{len(failed):5} {kind} (kernels {', '.join(map(str, failed[:8]))})")
-    passed = args.count - sum(map(len, kinds.values()))
-    print(f"{passed} of {args.count} kernels agree with the interpreter, in {time.monotonic() - started:.0f} seconds")
-    return passed != args.count
+    passed = done - sum(map(len, kinds.values()))
+    print(f"{passed} of {done} kernels agree with the interpreter, in {time.monotonic() - started:.0f} seconds")
+    return passed != done
 
 
 if __name__ == "__main__":

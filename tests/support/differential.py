@@ -58,9 +58,13 @@ class Mismatch(AssertionError):
 
 
 def compare(kernel, programs, engine, options, **arguments):
-    """`engine` is "gpu", or the name of a chip to simulate. `options` are the launch's, and `seed` the simulator's."""
+    """`engine` is "gpu", or the name of a chip to simulate. Gives the compiled kernel.
+
+    `options` are those of the launch, and also the simulator's `seed`, and whether ptxas must `assemble` the code too.
+    """
     rng, options = np.random.default_rng(0), dict(options)
     environment = {"HEADRACE_CHECKS": "all", "HEADRACE_SEED": str(options.pop("seed", ""))}
+    assemble, launched = options.pop("assemble", False), []
     inputs = {name: spec.storage(rng) for name, spec in arguments.items() if isinstance(spec, Matrix)}
 
     def outcome(engine):
@@ -69,7 +73,7 @@ def compare(kernel, programs, engine, options, **arguments):
             knobs.runtime.interpret = engine == "interpreter"
             if engine.startswith("sm_"):
                 knobs.runtime.target = engine
-            kernel[(programs,)](**_bound(arguments, memory), **options)
+            launched.append(kernel[(programs,)](**_bound(arguments, memory), **options))
         return {
             name: (flat.double().cpu().numpy() if engine == "gpu" else flat.astype(float))
             for name, flat in memory.items()
@@ -88,6 +92,8 @@ def compare(kernel, programs, engine, options, **arguments):
                 f"{engine} and the interpreter differ in {wrong.size} elements of {name}: the first, at "
                 f"{divmod(first - spec.shift, spec.stride)}, is {got[name][first]} and not {wanted[name][first]}"
             )
+    assert not assemble or launched[-1].asm["cubin"]
+    return launched[-1]
 
 
 def _to_gpu(flat):

@@ -117,6 +117,8 @@ class Writer:
         options = {"num_warps": self.warps, "num_stages": self.pick(3, 1, 2, 3, 4, 5, 6)}
         if self.one_in(3):
             options["seed"] = self.rng.randint(1, 99)
+        if self.one_in(8):
+            options["assemble"] = True
         arguments = "".join(f"    {name}={spec!r},\n" for name, spec in self.arguments.items())
         return (
             "import headrace as triton\nimport headrace.language as tl\n"

@@ -1,0 +1,52 @@
+"""A seeded sample of generated kernels. tools/fuzz.py runs as many as there is time for."""
+
+from random import Random
+
+import pytest
+from differential import Matrix, Mismatch, compare, run_script
+from hypothesis import HealthCheck, Phase, given, note, settings
+from hypothesis import strategies as st
+from kernel_generator import scripts, write_script
+
+import headrace as triton
+import headrace.language as tl
+from headrace import ir
+from headrace.interpret import arithmetic
+
+
+@pytest.fixture(scope="module", params=["sm_90", "sm_80", "gpu"])
+def compiled(request):
+    if request.param == "gpu" and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("there is no GPU")
+    return request.param
+
+
+@settings(
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    phases=[Phase.generate, Phase.shrink],
+    suppress_health_check=list(HealthCheck),
+)
+@given(data=st.data())
+def test_compiled_code_agrees_with_the_interpreter(compiled, data):
+    script = data.draw(scripts(compiled))
+    note(script)
+    run_script(script)
+
+
+def test_a_seed_names_one_kernel():
+    assert len({write_script(Random(seed % 20), "sm_90") for seed in range(40)}) == 20
+
+
+@triton.jit
+def double(X):
+    at = X + tl.arange(0, 32)
+    tl.store(at, tl.load(at) + tl.load(at))
+
+
+def test_a_difference_is_noticed(monkeypatch):
+    right = arithmetic.binary
+    monkeypatch.setattr(arithmetic, "binary", lambda kind, dtype: right("sub" if dtype is ir.F32 else kind, dtype))
+    with pytest.raises(Mismatch, match="differ in 32 elements of X"):
+        compare(double, 1, "sm_90", {}, X=Matrix("float32", 1, 32, 32, low=1))
