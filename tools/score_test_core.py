@@ -14,6 +14,8 @@ This file is also the pytest plugin that samples the cases and records their out
 
 import argparse
 import collections
+import contextlib
+import faulthandler
 import hashlib
 import importlib.util
 import json
@@ -23,23 +25,29 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import types
 import urllib.request
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 PACKAGE = "https://conda.anaconda.org/conda-forge/linux-64/triton-3.6.0-cuda129py313h246eb7c_1.conda"
 SHA256 = "bd11c53ca07ab3f5e6fc3d922b0b4660178b56c91ba086509f4063b8adafffe9"
-TESTS, HELPERS = "etc/conda/test-files/triton/1/python/test", "lib/python3.13/site-packages/triton/_internal_testing.py"
+TESTS = "etc/conda/test-files/triton/1/python/test"
+HELPERS = [f"lib/python3.13/site-packages/triton/{name}" for name in ("_internal_testing.py", "tools/mxfp.py")]
 LEFT_OUT = "asserts on Triton's IR or PTX text"
-_TORCH_NAMES = {"bool": "u1", "float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
+SPOILED = 70  # the status of a worker whose GPU context has faulted
+STARTED = time.monotonic()
+JOB = json.loads(os.environ.get("SCORE_JOB", "{}"))  # what the script tells the plugin
+TORCH_NAMES = {"bool": "u1", "float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
 
 
 def fetch(into):
-    """Lay out the language tests, their conftest.py and their helper module."""
+    """Lay out the language tests, their conftest.py and their helper modules."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         archive, _ = urllib.request.urlretrieve(PACKAGE, scratch / "triton.conda")
@@ -48,10 +56,10 @@ def fetch(into):
                 sys.exit(f"{PACKAGE} does not have the expected checksum")
         with zipfile.ZipFile(archive) as package:
             payload = package.extract(next(each for each in package.namelist() if each.startswith("pkg-")), scratch)
-        subprocess.run(["tar", "--zstd", "-xf", payload, "-C", scratch, TESTS, HELPERS], check=True)
+        subprocess.run(["tar", "--zstd", "-xf", payload, "-C", scratch, TESTS, *HELPERS], check=True)
         shutil.copytree(scratch / TESTS / "unit/language", into, dirs_exist_ok=True)
-        for extra in (scratch / TESTS / "conftest.py", scratch / HELPERS):
-            shutil.copy(extra, into)
+        for extra in (f"{TESTS}/conftest.py", *HELPERS):
+            shutil.copy(scratch / extra, into)
 
 
 def stage(fetched, into, device):
@@ -65,35 +73,54 @@ def stage(fetched, into, device):
     (into / "pytest.ini").write_text("[pytest]\n")
 
 
+def read_outcomes(log):
+    return dict(json.loads(line) for line in log.read_text().splitlines())
+
+
+def write_outcome(log, case, outcome, message=""):
+    with open(log, "a") as file:
+        print(json.dumps([case, [outcome, message]]), file=file)
+
+
+def run_share(options, work, share):
+    """Run one worker's share of the sample. A case that hangs, or faults on the GPU, costs its process and no more."""
+    log = work / f"outcomes{share}.jsonl"
+    log.touch()
+    paths = [Path(__file__).parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    job = {"log": str(log), "timeout": options.timeout}
+    job |= {"period": options.one_in * options.workers, "offset": options.offset + options.one_in * share}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in paths if entry),
+        "SCORE_JOB": json.dumps(job),
+        **({"HEADRACE_INTERPRET": "1"} if options.interpreter else {}),
+    }
+    command = [sys.executable, *([] if options.triton else ["-m", "headrace", "run"]), "-m", "pytest"]
+    command += ["-p", Path(__file__).stem, "-p", "no:cacheprovider", "-p", "no:faulthandler", "--disable-warnings"]
+    command += ["-q", "--tb=short", "--device", options.device, "-k", options.k, *options.file.split(",")]
+    while True:
+        left = options.stop_after and options.stop_after - (time.monotonic() - STARTED)
+        try:
+            ended = subprocess.run(command, cwd=work, env=environment, timeout=left, capture_output=not options.verbose)
+        except subprocess.TimeoutExpired:
+            print(f"Worker {share} ran out of time: only the cases that it finished are counted.")
+            return {case: result for case, result in read_outcomes(log).items() if result[0] != "started"}
+        outcomes = read_outcomes(log)
+        if not outcomes and ended.returncode != pytest.ExitCode.NO_TESTS_COLLECTED:
+            sys.exit(f"No case ran.\n{((ended.stdout or b'') + (ended.stderr or b'')).decode()[-3000:]}")
+        unfinished = [case for case, (outcome, _) in outcomes.items() if outcome == "started"]
+        for case in unfinished:
+            write_outcome(log, case, "failed", f"it took over {options.timeout} s, or its process died")
+        if not unfinished and ended.returncode != SPOILED:
+            return outcomes
+
+
 def run(options, tests):
     """The outcome of each case, and its message."""
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(options.workers) as pool:
         work = Path(name) / "tests"
         stage(tests, work, options.device)
-        paths = [Path(__file__).parent, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in paths if entry),
-            "SCORE_SAMPLE": f"{options.offset}/{options.one_in}",
-            "SCORE_RESULTS": str(work / "results.jsonl"),
-            **({"HEADRACE_INTERPRET": "1"} if options.interpreter else {}),
-        }
-        launcher = [] if options.triton else ["-m", "headrace", "run"]
-        command = [sys.executable, *launcher, "-m", "pytest", "-p", Path(__file__).stem, "-p", "no:cacheprovider"]
-        command += ["-q", "--tb=short" if options.verbose else "--tb=no", "-rN", "--continue-on-collection-errors", "--disable-warnings"]
-        command += ["--device", options.device, "-k", options.k, *options.file.split(",")]
-        command += ["-n", str(options.workers), "--max-worker-restart=1000"] if options.workers > 1 else []
-        command += [f"--timeout={options.timeout}"] if importlib.util.find_spec("pytest_timeout") else []
-        with subprocess.Popen(
-            command, cwd=work, env=environment, stdout=None if options.verbose else sys.stderr
-        ) as child:
-            try:
-                child.wait(options.stop_after)
-            except subprocess.TimeoutExpired:
-                child.terminate()
-                print(f"\nStopped after {options.stop_after} s: only the cases that finished are counted.")
-        if not (work / "results.jsonl").exists():
-            sys.exit("No case ran.")
-        return dict(json.loads(line) for line in (work / "results.jsonl").read_text().splitlines())
+        shares = pool.map(lambda share: run_share(options, work, share), range(options.workers))
+        return {case: result for share in shares for case, result in share.items()}
 
 
 def report(results, baseline):
@@ -122,11 +149,11 @@ def main():
     parser.add_argument("-k", default="", metavar="EXPRESSION", help="pytest's filter on the names of cases")
     parser.add_argument("--one-in", type=int, default=1, metavar="N", help="run a fixed sample of one case in N")
     parser.add_argument("--offset", type=int, default=0, metavar="I", help="which of the N samples")
-    parser.add_argument("--workers", type=int, default=1, help="processes to run in; above 1 needs pytest-xdist")
+    parser.add_argument("--workers", type=int, default=1, help="processes to run in")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is the simulator, as an H100")
     parser.add_argument("--interpreter", action="store_true", help="with --device cpu, interpret instead")
     parser.add_argument("--triton", action="store_true", help="run the installed Triton, to make a baseline")
-    parser.add_argument("--timeout", type=int, default=120, metavar="S", help="seconds for one case")
+    parser.add_argument("--timeout", type=int, default=60, metavar="S", help="seconds for one case")
     parser.add_argument("--stop-after", type=int, metavar="S", help="seconds for all cases")
     parser.add_argument("--save", type=Path, metavar="JSON", help="write each case's outcome here")
     parser.add_argument("--baseline", type=Path, metavar="JSON", help="what --triton --save wrote")
@@ -144,8 +171,15 @@ def main():
     report(results, json.loads(options.baseline.read_text()) if options.baseline else None)
 
 
+def load_helper(name):
+    spec = importlib.util.spec_from_file_location(name, name.rpartition(".")[2] + ".py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def pytest_sessionstart(session):
-    """Supply `triton._internal_testing`. On the CPU, have the tests choose the cases that they would for an H100."""
+    """Supply the helper modules. On the CPU, have the tests choose the cases that they would for an H100."""
     import torch
     import triton
 
@@ -154,50 +188,55 @@ def pytest_sessionstart(session):
         names = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)] + ["int1", "bfloat16"]
         names += [name for name in dir(triton.language) if name.startswith("float")]
         table = {name: getattr(triton.language, name).mangle() for name in names}
-        importlib.import_module("triton.runtime.jit").type_canonicalisation_dict = table | _TORCH_NAMES
+        importlib.import_module("triton.runtime.jit").type_canonicalisation_dict = table | TORCH_NAMES
     on_cpu = session.config.getoption("--device") == "cpu"
     torch.set_num_threads(1)
     if on_cpu:
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
+        torch.cuda.device = lambda index: contextlib.nullcontext()
         torch.cuda.get_device_name = lambda device=None: "H100"
-    spec = importlib.util.spec_from_file_location("triton._internal_testing", "_internal_testing.py")
-    helpers = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(helpers)
+    load_helper("triton.tools.mxfp")
+    helpers = load_helper("triton._internal_testing")
     if on_cpu:
         helpers.get_current_target = lambda: types.SimpleNamespace(backend="cuda", arch=90, warp_size=32)
+    if on_cpu or ours:
         helpers.supports_tma, helpers.requires_tma = lambda **_: True, pytest.mark.skipif(False, reason="")
     if ours:
         groups = [group for group in vars(triton.knobs).values() if hasattr(type(group), "reset")]
         helpers._fresh_knobs_impl = lambda **_: (lambda: triton.knobs, lambda: [group.reset() for group in groups])
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Sample by name, and run in the order of a hash, so that a run which is cut short is still a fair sample."""
-    offset, period = map(int, os.environ["SCORE_SAMPLE"].split("/"))
-    hashes = {item: zlib.crc32(item.nodeid.encode()) for item in items}
-    items[:] = sorted((item for item in items if hashes[item] % period == offset), key=hashes.get)
+    done = read_outcomes(Path(JOB["log"]))
+    hashes = {item: zlib.crc32(item.nodeid.encode()) for item in items if item.nodeid not in done}
+    items[:] = sorted((item for item in hashes if hashes[item] % JOB["period"] == JOB["offset"]), key=hashes.get)
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_runtest_teardown():
-    """A fault on the GPU spoils its process. Ending the worker makes xdist start a sound one."""
-    import torch
-
-    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError:
-            os._exit(1)
+def pytest_runtest_logstart(nodeid):
+    write_outcome(JOB["log"], nodeid, "started")
+    faulthandler.dump_traceback_later(JOB["timeout"], exit=True, file=sys.__stderr__)
 
 
 def pytest_runtest_logreport(report):
-    if "PYTEST_XDIST_WORKER" in os.environ or (report.passed and report.when != "call"):
-        return
-    crash = getattr(report.longrepr, "reprcrash", None)
-    message = " ".join(str(crash.message if crash else report.longrepr or "").split())
-    outcome = "left out" if report.skipped and LEFT_OUT in message else report.outcome
-    with open(os.environ["SCORE_RESULTS"], "a") as results:
-        print(json.dumps([report.nodeid, [outcome, message[:1000]]]), file=results)
+    if report.when == "call" or not report.passed:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        message = " ".join(str(crash.message if crash else report.longrepr or "").split())
+        outcome = "left out" if report.skipped and LEFT_OUT in message else report.outcome
+        write_outcome(JOB["log"], report.nodeid, outcome, message[:1000])
+
+
+def pytest_runtest_logfinish(nodeid):
+    import torch
+
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError as fault:
+        write_outcome(JOB["log"], nodeid, "failed", str(fault)[:200])
+        os._exit(SPOILED)
+    faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":
