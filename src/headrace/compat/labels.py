@@ -1,6 +1,6 @@
 """Making the language's functions say that they come from `triton`.
 
-Inductor copies a user's kernel into a file of its own. Of the names that the kernel uses bare, such as `tanh`, it imports
+Inductor copies a kernel into a file of its own. Of the names that the kernel uses bare, such as `tanh`, it imports
 there only those whose `__module__` starts with "triton".
 """
 
