@@ -59,6 +59,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int  # bytes: 32, 64, 128, or 0 for none
     pad_nan: bool = False
+    inferred: bool = False  # from pointers: a misalignment is then no error, as a guard of its own fails too
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,10 @@ class LaunchPlan:
 
     A boolean parameter is one byte. The code is right only while every guard holds: when some fail, compile the kernel
     again with those refused. A program is `cluster` blocks, so the grid's first axis is multiplied by that.
+
+    If `resident` is not zero the kernel is persistent: launch at most that many blocks for each multiprocessor, along
+    the first axis, and pass the grid's three sizes as last parameters (i32). The blocks share out its programs.
+    An `ambitious` kernel was specialised unasked: if it spills or its dots are serialised, try `specialize=False`.
     """
 
     entry: str
@@ -78,3 +83,5 @@ class LaunchPlan:
     tensor_maps: tuple[TensorMap, ...] = ()
     scratch_bytes: int = 0
     cluster: int = 1
+    resident: int = 0
+    ambitious: bool = False

@@ -20,6 +20,10 @@ class LaunchOptions:
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
     enable_reflect_ftz: bool = True
+    infer_boxes: bool = True
+    persistent: bool = True
+    specialize: bool = True
+    overlap_dots: bool = True
     guards: bool = True
     debug: bool = False
     sanitize_overflow: bool = True

@@ -13,4 +13,8 @@ class Options:
     maxnreg: int | None = None
     enable_fp_fusion: bool = True
     enable_reflect_ftz: bool = True  # whether libdevice flushes fp32 subnormals
+    infer_boxes: bool = True  # whether pointer accesses may become bulk copies
+    persistent: bool = True  # whether one block may run many programs in turn
+    specialize: bool = True  # whether loops that do not ask for it may be split between warps
+    overlap_dots: bool = True  # whether one iteration's arithmetic may run under another's dots
     guards: bool = True  # False for code that will be launched by someone who checks none
