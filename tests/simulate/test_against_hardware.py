@@ -255,7 +255,7 @@ def test_tensor_reduction(form):
     operation, kind = form.split()
     body = store_box(f"cp.reduce.async.bulk.tensor.2d.global.shared::cta.{operation}", (2, 8))
     tensor = factors(0, kind, 2048).reshape(16, -1)
-    assert_same_bits(tensor_job(body, factors(1, kind, 8192), tensor, Box(1, (16, 16))))
+    assert_same_bits(tensor_job(body, factors(1, kind, 8192), tensor, Box(1, (16, 16), shape=(15, 21))))
 
 
 def test_tensor_map_made_by_the_kernel():

@@ -101,6 +101,12 @@ CASES = {
         RaceError, "writes .* read by warp", "WRITE bar.sync 0; READ «bar.sync 0;» st.shared.b32 [%mine], 999;"
     ),
     "write after write": Case(RaceError, "writes .* write by", "WRITE «bar.sync 0;» st.shared.b8 [%theirs+1], 9;"),
+    "read of a neighbouring lane": Case(
+        RaceError, "own lane 1", "WRITE «bar.warp.sync -1;» xor.b32 %r1, %mine, 16; ld.shared.b32 %r0, [%r1];"
+    ),
+    "write over a neighbouring lane's read": Case(
+        RaceError, "read by its own", "TILE xor.b32 %r1, %mine, 16; ld.shared.b32 %r0, [%r1]; «bar.warp.sync -1;» WRITE"
+    ),
     "two values in one store": Case(RaceError, "different values", "st.shared.b32 [%smem], «%t¦7»;"),
     "barrier of other warps": Case(RaceError, "reads", "WRITE and.b32 %r1, %warp, «1¦2»; bar.sync %r1, 64; READ"),
     "an arrival acquires nothing": Case(

@@ -92,6 +92,8 @@ def test_each_rounding_is_right_for_the_exact_result(opcode, exact, letter):
         ("max.f32", "fff", (NAN, -1), -1),
         ("max.NaN.f32", "rff", (NAN, -1), 0x7FFF_FFFF),
         ("mul.ftz.f32", "fff", (-(2.0**-100), 2.0**-30), -0.0),
+        ("mul.ftz.f32", "fff", (2.0**-126, 1 - 2.0**-24), 0),
+        ("fma.rp.ftz.f32", "ffff", (2.0**-126, 1 - 2.0**-24, 0), 0),
         ("add.sat.f32", "fff", (INF, -INF), 0),
         ("fma.rn.f16x2", "rrrr", (0x3C00_4000, 0x4000_4200, 0x3C00_3C00), 0x4200_4700),
         ("cvt.rzi.s32.f32", "rf", (NAN,), 0),

@@ -111,6 +111,7 @@ FAMILIES = {
         *forms("{}{}.f32", "fff", "min|max", "|.ftz|.NaN|.xorsign.abs|.NaN.xorsign.abs"),
         *forms("{}{}.f32", "ff", "abs|neg", "|.ftz"),
         Form("copysign.f32", "fff"),
+        *forms("mul.rn.f32 %r0, $1, 0f3F7FFFFE; mul.{}.ftz.f32 $0, %r0, 0f00800001;", "ff", ROUND),  # just under normal
     ],
     "double": [
         *forms("{}.{}.f64", "ddd", "add|sub|mul|div", ROUND),

@@ -66,7 +66,7 @@ class Block:
         self.warps = self.enlist(self.shape.warp_count, "warp {}")
         watched = self.checks.races or self.checks.fences or self.checks.uninitialized
         size = len(launch.kernel.shared)
-        shadow = Shadow(size, self.order, self.checks) if watched and size else None
+        shadow = Shadow(size, self.order, self.checks, self.shape.warp_size) if watched and size else None
         self.shared = SharedMemory(launch.kernel.shared.start + rank * launch.kernel.shared_stride, size, shadow)
         self.live = self.shape.everyone
         self.step = launch.kernel.steps[0]
@@ -117,7 +117,7 @@ class Block:
 
     def rows(self, lanes: Lanes) -> np.ndarray:
         """The warps of these threads, as the cluster's `Order` numbers them."""
-        return lanes.warps + self.warps.first
+        return lanes.warps + self.warps.first if self.rank else lanes.warps
 
     def tick(self) -> int:
         return self.order.tick(self.step.site)
@@ -125,7 +125,10 @@ class Block:
     def party(self, threads: np.ndarray, family: Family | None = None) -> Party:
         """The warps of these threads as the makers of an access, or their members of a family of queues."""
         warps = self.shape.warp[threads][:, None]
-        return Party(family or self.warps, warps, self.order.clocks, warps + self.warps.first, self.tick())
+        rows = warps + self.warps.first
+        alone = self.launch.kernel.independent_lanes and not family and not self.step.gather
+        numbers = threads[:, None] + self.rank * self.shape.size if alone else None
+        return Party(family or self.warps, warps, self.order.clocks, rows, self.tick(), numbers)
 
     def visit(self, host: Block, lanes: Lanes) -> None:
         """Notes that these threads use the shared memory of a block of the cluster, which must outlive that."""
@@ -136,6 +139,7 @@ class Block:
 
     def polled(self, seen: bytes) -> Signal | None:
         """Notes what an atomic or volatile read saw. Seeing the same again and again is taken for a spin."""
+        self.order.converged_at[self.rows(self.live)] = self.order.now  # it may be how threads order themselves
         before, repeats = self._polls.get(self.step.site, (b"", 0))
         repeats = repeats + 1 if seen == before else 0
         self._polls[self.step.site] = seen, repeats
@@ -236,12 +240,14 @@ class Block:
                 active = lanes.where(~registers[step.guard] if step.guard_negated else registers[step.guard])
                 if not active.count:
                     continue
-            if step.gather and lanes is not self.live and (early := active - step.gather(self, lanes)):
-                self._add(pc, early, gathering=True)
-                lanes, active = lanes - early, active - early
-                if not active:
-                    self._add(pc + 1, lanes)
-                    break
+            if step.gather:
+                if lanes is not self.live and (early := active - step.gather(self, lanes)):
+                    self._add(pc, early, gathering=True)
+                    lanes, active = lanes - early, active - early
+                    if not active:
+                        self._add(pc + 1, lanes)
+                        break
+                self.order.converged_at[self.rows(active)] = self.order.now
             if (outcome := step.run(self, active)) is not None:
                 self._follow(outcome, pc + 1, lanes, active)
                 break

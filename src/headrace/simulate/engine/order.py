@@ -42,6 +42,8 @@ class Party:
     rows: np.ndarray | int
     """Which of `clocks` says what is over before the access begins."""
     tick: int
+    threads: np.ndarray | None = None
+    """A column of the threads, numbered across the cluster, if each acts by itself and may be out of step with the rest of its warp."""
 
 
 class Order:
@@ -51,6 +53,8 @@ class Order:
         self.width = warps + other_agents
         self.clocks = np.zeros((warps, 2 * self.width), np.int32)
         np.fill_diagonal(self.clocks, _ALWAYS)  # a warp's own accesses are in program order
+        self.converged_at = np.zeros(warps, np.int32)
+        """When the threads of each warp were last ordered among themselves."""
         self.needs_proxy_fence = np.ones(self.width, bool)
         self._families: list[Family] = []
         self._sites: list[Site | None] = [None]  # tick 0 stands for "never"
@@ -91,6 +95,7 @@ class Order:
 
     def acquire(self, warps: np.ndarray, clock: np.ndarray) -> None:
         self.clocks[warps] = np.maximum(self.clocks[warps], clock)
+        self.converged_at[warps] = self.now
 
     def observe(self, warps: np.ndarray, agents: np.ndarray, tick: int) -> None:
         """Each warp learns that its agent has finished everything up to `tick`."""

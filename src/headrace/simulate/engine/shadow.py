@@ -15,18 +15,21 @@ from ..errors import MissingFenceError, RaceError, SimulationError, Uninitialize
 from .order import Family, Order, Party
 
 _WIDEST_CELL = 16
+_SEVERAL = -1  # in place of a thread: a whole warp, or an engine
 History = dict[Family, np.ndarray]  # ticks, by cell and by member of the family
 
 
 class Shadow:
     """Checks each access against the earlier ones, and records it. Offsets count from the start of shared memory."""
 
-    def __init__(self, size: int, order: Order, checks: Checks) -> None:
-        self._order = order
+    def __init__(self, size: int, order: Order, checks: Checks, warp_size: int) -> None:
+        self._order, self._warp_size = order, warp_size
         self._checks = checks
         self._cell_size = _WIDEST_CELL
         self._written_at = np.zeros(-(-size // _WIDEST_CELL), np.int32)
         self._writer = np.zeros(len(self._written_at), np.int32)
+        self._writing_thread = np.full(len(self._written_at), _SEVERAL, np.int16)
+        self._reading_thread = self._writing_thread.copy()  # the last to read
         self._reads: History = {}
         self._atomics: History = {}
         # Warps that hold copies of one value may all store it. A reader need only come after one of them.
@@ -36,6 +39,9 @@ class Shadow:
         cells = self._cells(offsets, size)
         self._check_readable(party, cells, "reads")
         self._check_history(party, cells, "reads", self._atomics, "atomic update")
+        if party.threads is not None and self._checks.races:
+            self._check_within_warp(party, cells, "reads", "write", self._writing_thread, self._written_at.take(cells))
+        self._reading_thread[cells] = _SEVERAL if party.threads is None else party.threads
         self._record(self._reads, party, cells)
 
     def update(self, party: Party, offsets: np.ndarray, size: int, initializes: bool = False) -> None:
@@ -64,6 +70,9 @@ class Shadow:
                     self._fail_after_write(RaceError, party, cells, racing, "writes", "which is not ordered before it")
             self._check_history(party, cells, "writes", self._reads, "read", repeats)
             self._check_history(party, cells, "writes", self._atomics, "atomic update", repeats)
+            if party.threads is not None and unchanged is not None:
+                self._check_overwrite_within_warp(party, cells, unchanged)
+        self._note_writing_threads(party, cells)
         for ticks in self._equal_writes.values():
             ticks[cells if repeats is None else cells[~repeats]] = 0
         self._stamp(party, cells, None if repeats is None else ~repeats)
@@ -76,6 +85,8 @@ class Shadow:
             parts, self._cell_size = self._cell_size // size, size
             self._written_at = self._written_at.repeat(parts)
             self._writer = self._writer.repeat(parts)
+            self._writing_thread = self._writing_thread.repeat(parts)
+            self._reading_thread = self._reading_thread.repeat(parts)
             for history in (self._reads, self._atomics, self._equal_writes):
                 history.update({family: ticks.repeat(parts, axis=0) for family, ticks in history.items()})
         first = (offsets >> (self._cell_size.bit_length() - 1))[:, None]
@@ -115,6 +126,44 @@ class Shadow:
             if unfenced.any():
                 why = "and no proxy fence (fence.proxy.async) lies between the two"
                 self._fail_after_write(MissingFenceError, party, cells, unfenced, verb, why)
+
+    def _note_writing_threads(self, party: Party, cells: np.ndarray) -> None:
+        self._writing_thread[cells] = _SEVERAL if party.threads is None else party.threads
+        if party.threads is not None and (shared := self._writing_thread.take(cells) != party.threads).any():
+            self._writing_thread[cells[shared]] = _SEVERAL
+
+    def _check_overwrite_within_warp(self, party: Party, cells: np.ndarray, unchanged: np.ndarray) -> None:
+        earlier = [("write", self._writing_thread, self._written_at.take(cells))]
+        if party.family in self._reads:
+            earlier.append(("read", self._reading_thread, self._reads[party.family][cells, party.members]))
+        for noun, threads, ticks in earlier:
+            self._check_within_warp(party, cells, "writes", noun, threads, ticks, unchanged)
+
+    def _check_within_warp(
+        self,
+        party: Party,
+        cells: np.ndarray,
+        verb: str,
+        noun: str,
+        threads: np.ndarray,
+        ticks: np.ndarray,
+        unchanged: np.ndarray | None = None,
+    ) -> None:
+        """The clocks know only warps. This finds an access by another thread since the warp was last together."""
+        recent = ticks > self._order.converged_at.take(party.rows)
+        if not recent.any():
+            return
+        other = threads.take(cells)
+        racing = recent & (other != party.threads) & (other // self._warp_size == party.rows)
+        if unchanged is not None:
+            racing &= ~unchanged.reshape(*cells.shape, -1).all(axis=2)
+        if racing.any():
+            who, _, where = self._culprit(party, cells, racing)
+            lane = other[racing][0] % self._warp_size
+            raise RaceError(
+                f"{who} {verb} {where} after a {noun} by its own lane {lane}, with no warp barrier between the two",
+                (f"the {noun} by lane {lane}", self._order.site_at(ticks[racing][0])),
+            )
 
     def _check_history(
         self, party: Party, cells: np.ndarray, verb: str, history: History, noun: str, exempt: np.ndarray | None = None

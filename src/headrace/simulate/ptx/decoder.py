@@ -95,7 +95,8 @@ class Decoder:
     def kernel(self, name: str, registers: Callable[[Block], list[np.ndarray]], warps: int, dynamic: int) -> Kernel:
         size = self.dynamic_shared_start + dynamic if dynamic else self.sizes["shared"]
         shared = range(SHARED_START, SHARED_START + size)
-        return Kernel(name, self.steps, registers, shared, 1 << RANK_SHIFT, self.sizes["local"], isa.agents(warps))
+        stride, local = 1 << RANK_SHIFT, self.sizes["local"]
+        return Kernel(name, self.steps, registers, shared, stride, local, isa.agents(warps), independent_lanes=True)
 
     # Variables.
 

@@ -99,7 +99,9 @@ def _box_of_tensor(instruction: Instruction, text: str) -> Locate:
         origin[-1] *= tensor.element.size
         _require_multiple("the shared address of a box", shared_address, 128)
         _require_multiple("the offset in bytes of a box along its tensor's rows", origin[-1], 16)
-        spans = zip(origin, tensor.box, tensor.extents, strict=True)
+        # Loads stop exactly at the end of a row, but the H100 stores its last 16 bytes whole.
+        row = tensor.extents[-1] + (-tensor.extents[-1] % 16 if Access.WRITE in how else 0)
+        spans = zip(origin, tensor.box, (*tensor.extents[:-1], row), strict=True)
         inside = tuple(slice(max(-at, 0), min(length, extent - at)) for at, length, extent in spans)
         shape, memory = tuple(span.stop - span.start for span in inside), None
         if min(shape) > 0:

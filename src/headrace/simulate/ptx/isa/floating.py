@@ -50,7 +50,9 @@ def finisher(instruction: Instruction, form: Format, rounding: Rounding, flush: 
             values = np.where(values <= 0, 0, values)
         if finite:
             values = values.clip(-form.largest, form.largest)
-        return form.narrow(form.flush(form.round(values, rounding))) if flush else form.narrow(values, rounding)
+        if flush:  # whatever would be below the normal numbers if the exponent had no lower limit
+            values = values * ~(np.abs(form.round(4 * values, rounding)) < 4 * 2.0**form.least_exponent)
+        return form.narrow(values, rounding)
 
     return finish
 
@@ -71,7 +73,7 @@ def _formula(
 
     def general(*operands: Vector) -> Vector:
         values = map(form.widen, operands)
-        return finish(compute(*(map(form.flush, values) if flush else values))).view(kind.dtype)
+        return finish(compute(*([_double(form.flush(x)) for x in values] if flush else values))).view(kind.dtype)
 
     return Formula(native if kind.name in FLOATS and not flush else general, kind, (kind,) * arity)
 
@@ -84,10 +86,10 @@ def _double(values: Vector) -> Vector:
     return values.astype(np.float64, copy=False)
 
 
-def _fused(form: Format, rounding: Rounding) -> Callable[[Vector, Vector, Vector], Vector]:
+def _fused(form: Format, rounding: Rounding, flush: bool = False) -> Callable[[Vector, Vector, Vector], Vector]:
     if form is floats.F64:
         return functools.partial(floats.fma_f64, rounding=rounding)
-    if form is floats.F32 and rounding is Rounding.NEAREST_EVEN:
+    if form is floats.F32 and rounding is Rounding.NEAREST_EVEN and not flush:
         return floats.fma_f32
     return lambda a, b, c: floats.sum_to_odd(_double(a) * b, _double(c), rounding)
 
@@ -108,7 +110,7 @@ def _arithmetic(instruction: Instruction) -> Formula:
 @handles("fma", "mad", floats=True)
 def _multiply_add(instruction: Instruction) -> Formula:
     kind, rounding = instruction.type(*_ALL), _rounding(instruction)
-    return _formula(instruction, kind, 3, _fused(kind.format, rounding), rounding)
+    return _formula(instruction, kind, 3, _fused(kind.format, rounding, "ftz" in instruction.modifiers), rounding)
 
 
 def _quotient(kind: Type, rounding: Rounding) -> Callable[[Vector, Vector], Vector]:
