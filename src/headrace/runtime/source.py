@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from headrace.frontend import Aggregate, Argument, Constexpr, Descriptor, JitSource, Scalar
@@ -42,13 +43,21 @@ class ASTSource:
             for key, value in (constexprs or {}).items()
         }
         self.arguments = {name: self._parse(signature.get(name), (i,)) for i, name in enumerate(fn.arg_names)}
+        self._take_given_name()
 
     @classmethod
     def of(cls, fn: JitSource, arguments: dict[str, Argument]) -> ASTSource:
         source = cls.__new__(cls)
         source.fn, source.name, source.arguments, source.constants, source.attrs = fn, fn.__name__, arguments, {}, {}
         source.signature = {name: source._record(a, (i,)) for i, (name, a) in enumerate(arguments.items())}
+        source._take_given_name()
         return source
+
+    def _take_given_name(self) -> None:
+        """`jit(repr=...)` names each specialisation."""
+        if name_for := getattr(self.fn, "_repr", None):
+            constants = {self.fn.arg_names[path[0]]: value for path, value in self.constants.items() if len(path) == 1}
+            self.name = name_for(SimpleNamespace(signature=self.signature, constants=constants))
 
     def hash(self) -> str:
         return store.key(self.fn.cache_key, spell(self.arguments))
