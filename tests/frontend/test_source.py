@@ -106,6 +106,16 @@ def test_the_key_covers_all_that_a_kernel_reaches(tmp_path, part):
     assert key() == key() != key(**{part: 1234})
 
 
+def test_the_key_tells_namesakes_apart_and_ignores_shadowed_globals(tmp_path):
+    path = tmp_path / "library.py"
+    path.write_text("@jit\ndef kernel(x):\n    n = exp(x)\n")
+
+    def key(**names):
+        return runpy.run_path(str(path), define("") | names)["kernel"].cache_key
+
+    assert key(exp=tl.exp, n=1) == key(exp=tl.exp, n=2) != key(exp=tl.extra.libdevice.exp, n=1)
+
+
 def test_a_changed_global_is_named():
     scope = define(LIBRARY.format(**PARTS))
     assert scope["kernel"].cache_key

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType, MappingProxyType
@@ -67,7 +68,7 @@ class Inliner(Trace):
             raise CompileError(f"{describe(function)} cannot be called")
         if isinstance(function, (type, BuiltinFunctionType)) and function in MEANINGS:
             return MEANINGS[function](*args, **keywords)
-        if is_builtin(function) or "_semantic" in _parameters(function if isinstance(function, type) else None):
+        if is_builtin(function) or (isinstance(function, type) and "_semantic" in _parameters(function)):
             return self._call_builtin(function, args, keywords)
         if _is_foreign(function) and not is_constant((*args, *keywords.values())):
             hint = f"use tl.{function.__name__}" if hasattr(tl, function.__name__) else "give it @triton.jit"
@@ -108,6 +109,7 @@ class Inliner(Trace):
         return result
 
 
+@functools.lru_cache(256)
 def _parameters(function: Any) -> Mapping[str, Any]:
     try:
         return inspect.signature(function).parameters

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from headrace import language as tl
 from headrace.frontend import python_builtins
 from headrace.frontend.branches import Branch
-from headrace.frontend.source import JitSource, Source
+from headrace.frontend.source import JitSource, Source, is_ours
 from headrace.frontend.values import Lost, Scope, at_run_time
 from headrace.ir import CompileError, Location
 from headrace.language._constants import base_value, describe, is_constant, plain
@@ -101,10 +101,13 @@ class Expressions:
         """A global variable could change without the kernel being compiled again, so only constants are let in."""
         if isinstance(value, (ModuleType, Source, tl.constexpr, tl.dtype, type, type(None))) or is_builtin(value):
             return plain(value)
-        ours = (getattr(value, "__module__", None) or "").startswith("headrace.")
-        if isinstance(value, FunctionType) and not ours:
+        if isinstance(value, FunctionType) and not is_ours(value):
             self.fail(node, f"`{node.id}` is a plain Python function", "add @triton.jit or @triton.constexpr_function")
-        if not (ours or callable(value) or os.environ.get("TRITON_ALLOW_NON_CONSTEXPR_GLOBALS") == "1"):
+        if not (
+            callable(value)
+            or isinstance(value, tl.PropagateNan)
+            or os.environ.get("TRITON_ALLOW_NON_CONSTEXPR_GLOBALS") == "1"
+        ):
             hint = f"define it as `{node.id} = tl.constexpr(...)` (an annotation is not enough), or pass it in"
             self.fail(node, f"a kernel cannot read the global variable `{node.id}`, which is not a constant", hint)
         return plain(value)

@@ -129,20 +129,23 @@ class Source:
     def _outer_values(self) -> Iterator[tuple[str, Mapping[str, Any] | None, Any]]:
         """Each name that may be read from outside the function, the module scope that has it, and its value."""
         nonlocals = self.nonlocals()
+        nodes = [node for statement in self.tree.body for node in ast.walk(statement)]
+        assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
         def resolve(node: ast.AST) -> tuple[str, Mapping[str, Any] | None, Any]:
             if isinstance(node, ast.Name) and node.id not in self.signature.parameters:
                 if node.id in nonlocals:
                     return node.id, None, nonlocals[node.id]
-                if isinstance(node.ctx, ast.Load):
-                    scope = None if node.id in self.fn.__code__.co_varnames else self.__globals__
-                    return node.id, scope, self.__globals__.get(node.id, _UNBOUND)
+                value = self.__globals__.get(node.id, _UNBOUND)
+                if node.id not in assigned:
+                    return node.id, self.__globals__, value
+                if isinstance(value, (constexpr, Source, ModuleType)):  # It shows through until the name is assigned.
+                    return node.id, None, value
             if isinstance(node, ast.Attribute) and (owner := resolve(node.value)[2]) is not _UNBOUND:
                 return node.attr, None, getattr(owner, node.attr, _UNBOUND)
             return "", None, _UNBOUND
 
-        for statement in self.tree.body:
-            yield from (found for node in ast.walk(statement) if (found := resolve(node))[2] is not _UNBOUND)
+        yield from (found for found in map(resolve, nodes) if found[2] is not _UNBOUND)
         for name, parameter in self.signature.parameters.items():
             yield name, None, parameter.default
 
@@ -171,8 +174,10 @@ class _Reach:
         elif isinstance(value, FunctionType) and not is_ours(value):
             self.facts += _source_lines(inspect.unwrap(value))[0] or [value.__code__.co_code.hex()]
         elif isinstance(value, (ModuleType, type)) or callable(value):
-            self.facts.append(f"{getattr(value, '__name__', type(value))} {getattr(value, '_fields', '')}")
-        elif type(value).__module__.partition(".")[0] not in ("torch", "numpy") or not getattr(value, "shape", ()):
+            self.facts += (
+                str(getattr(value, label, "")) for label in ("__module__", "__qualname__", "__name__", "_fields")
+            )
+        else:
             self.facts.append(repr(value))
 
     def _add_function(self, source: Source) -> None:

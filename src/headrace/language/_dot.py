@@ -93,8 +93,7 @@ def _called(value: tensor, otherwise: str) -> str:
 
 def _precision(input_precision: object, allow_tf32: object) -> str:
     if input_precision is None:
-        default = trace().settings.fp32_precision
-        input_precision = default if allow_tf32 is None else "tf32" if allow_tf32 else "ieee"
+        input_precision = trace().settings.fp32_precision if allow_tf32 or allow_tf32 is None else "ieee"
     elif allow_tf32 is not None:
         raise CompileError("tl.dot takes input_precision or allow_tf32, but not both")
     spelling = input_precision.lower() if isinstance(input_precision, str) else input_precision

@@ -6,11 +6,11 @@ import builtins
 from typing import Any
 
 from headrace.ir import CompileError
-from headrace.language._constants import plain
+from headrace.language._constants import base_value, plain
 from headrace.language._tensor import static_int
 
 
-class range:
+class range(base_value):
     """Python's `range`, with hints on how to compile the loop. No hint changes what the loop computes."""
 
     def __init__(
@@ -51,7 +51,7 @@ class static_range(range):
         super().__init__(arg1, arg2, step)
 
 
-class condition:
+class condition(base_value):
     """The test of a `while` loop, with a hint that has no effect here."""
 
     def __init__(self, arg1: Any, disable_licm: bool = False) -> None:

@@ -99,7 +99,7 @@ def _function(name: str, overloads: Overloads) -> Any:
         result = call_extern(f"libdevice.{name}", args, overloads)
         return convert(result, types.int1) if name in _PREDICATES else result
 
-    function.__name__ = function.__qualname__ = name
+    function.__name__, function.__qualname__ = name, f"libdevice.{name}"
     function.__doc__ = " or ".join(symbol for symbol, _ in overloads.values())
     return primitive(function)
 
