@@ -5,7 +5,7 @@ from typing import get_args
 
 import numpy as np
 import pytest
-from laid_out import Program, on_chips, scalar_block
+from laid_out import Program, on_chips, on_one_chip, scalar_block
 
 from headrace import ir
 from headrace.interpret.numbers import bits, held_as, narrow, number, widen
@@ -192,3 +192,49 @@ def test_indices_compare_with_any_bound_without_being_added_up(engine, dtype):
             p.store(p.add(ir.Compare(predicate, splat(bound), indices)), f"{bound} {predicate} {start} + i")
     p.check(engine)
     assert re.search(r"setp\.lt\.s32 \S+ 224,", p.compile("sm_90")[1])
+
+
+@on_one_chip
+@pytest.mark.parametrize("dtype", INTEGERS[1:], ids=str)
+def test_division_by_a_constant_is_an_exact_multiplication(engine, dtype):
+    p, rng, top = Program(4), np.random.default_rng(0), 1 << dtype.bits - 1
+    divisors = [1, 2, 3, 5, 6, 7, 14, 16, 19, 100, 641, 768, 50257, top - 1, top, top + 1, -2, -3, -7, -64]
+    for divisor in dict.fromkeys(map(dtype.wrap, divisors)):
+        if divisor in (0, -1):
+            continue
+        ends = [end // divisor * divisor + i for end in (0, top - 1, -top, 2 * top - 1) for i in (-1, 0, 1)]
+        values = [*ends, *edges(dtype).tolist(), *rng.integers(-(2**63), 2**63, 100).tolist()]
+        x = p.load([number(value, dtype) for value in values], dtype)
+        right, mask = (p.add(ir.Constant(n, dtype, x.shape), x.layout) for n in (divisor, (top >> 1) - 1))
+        for left in (x, p.add(ir.Binary("and", x, mask))):  # the second is known to be small
+            for kind in ("div", "rem"):
+                p.store(p.add(ir.Binary(kind, left, right)), f"{kind} by {divisor}")
+    p.check(engine)
+    assert not re.search(r"\b(div|rem)\.", p.compile("sm_90")[1])
+
+
+@on_one_chip
+@pytest.mark.parametrize("dtype", [ir.I8, ir.U8], ids=str)
+def test_bytes_are_unpacked_a_word_at_a_time(engine, dtype):
+    p = Program(2, 4)
+    x = p.load(samples(dtype, 256), dtype)
+    for kind in ("and", "or", "xor", "shl", "shr", "add", "sub"):
+        for value in (0, 1, 4, 7, 8, 15, 127, 128, 200):
+            p.store(p.add(ir.Binary(kind, x, p.add(ir.Constant(value, dtype, x.shape), x.layout))), f"{kind} {value}")
+    p.check(engine)
+    assert not re.search(r"\.[bsu]16 ", p.compile("sm_90")[1])
+
+
+@on_one_chip
+def test_neighbours_share_a_comparison_and_a_division(engine):
+    p, layout = Program(1, 8), blocked((256,), 32, 1, run=8)
+    indices = p.add(ir.Arange(0, 256), layout)
+    bound = p.add(ir.Broadcast(p.load(5, ir.I32), (256,)), layout)
+    for factor in (24, 4):
+        multiple = p.add(ir.Binary("mul", bound, p.add(ir.Constant(factor, ir.I32, (256,)), layout)))
+        natural = p.add(ir.Binary("and", multiple, p.add(ir.Constant(1023, ir.I32, (256,)), layout)))
+        p.store(p.add(ir.Compare("lt", indices, multiple)))
+        p.store(p.add(ir.Compare("le", multiple, indices)))
+        p.store(p.add(ir.Binary("rem", indices, natural)))
+    p.check(engine)
+    assert [opcodes(p).count(opcode) for opcode in ("setp.lt.s32", "setp.le.s32", "div.u32")] == [1 + 2] * 3

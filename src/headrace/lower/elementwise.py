@@ -15,6 +15,7 @@ from headrace.ir import (
     Map,
     Offset,
     Op,
+    Promise,
     Select,
     Unary,
     Value,
@@ -22,7 +23,7 @@ from headrace.ir import (
     pointee_of,
 )
 from headrace.lower.context import Lowering, Rules
-from headrace.thread import Operand
+from headrace.thread import Operand, Reg
 from headrace.thread.floats import encode
 from headrace.thread.integers import adds_exactly, split
 
@@ -60,6 +61,13 @@ def register_count(cx: Lowering, value: Value) -> int:
 def constant(cx: Lowering, op: Constant) -> None:
     bits = encode(op.value, op.dtype) if op.dtype.is_float else int(op.value) % (1 << op.dtype.bits)
     cx[op.result] = [bits] * register_count(cx, op.result)
+
+
+@RULES.rule(Promise)
+def promise(cx: Lowering, op: Promise) -> None:
+    subject = cx.scalar(op.subject)
+    if op.fact == "multiple_of" and op.subject.dtype.is_integer and isinstance(subject, Reg):
+        subject.ones &= -(op.amounts[0] & -op.amounts[0])
 
 
 @RULES.rule(Binary)

@@ -8,7 +8,7 @@ from headrace.ir import Kernel, Remarks, Vector
 
 
 def prove_vectors(kernel: Kernel, guards: Guards, remarks: Remarks) -> None:
-    """Fill in every access's `vector`, and drop the promises, which have then served their purpose."""
+    """Fill in every access's `vector`, and drop the promises, but for those on parameters, which lowering can use."""
     accesses = kernel.find(ir.Access)
     alignment = Alignment(kernel, lambda value: not value.dtype.is_signed)
     vectors = [alignment.vector(access) for access in accesses]
@@ -25,7 +25,8 @@ def prove_vectors(kernel: Kernel, guards: Guards, remarks: Remarks) -> None:
                 "make pointers, strides and bounds multiples of 16, or say so with tl.multiple_of",
             )
     for block in kernel.body.blocks():
-        block.ops = [op for op in block.ops if not isinstance(op, ir.Promise)]
+        kept = kernel.params if block is kernel.body else []
+        block.ops = [op for op in block.ops if not isinstance(op, ir.Promise) or op.subject in kept]
 
 
 def _with_guards(

@@ -6,12 +6,13 @@ from collections.abc import Hashable, Sequence
 
 from headrace.ir import I1, U32, DType, integer
 from headrace.thread.code import Kind, Operand, Reg, Region, Touch, Use
-from headrace.thread.integers import IntegerAlgebra, split
+from headrace.thread.division import Division
+from headrace.thread.integers import split
 
 _ON_BOOLEANS = {"add": "xor", "sub": "xor", "mul": "and", "min": "and", "max": "or"}
 
 
-class ThreadBuilder(IntegerAlgebra):
+class ThreadBuilder(Division):
     def binary(self, kind: str, dtype: DType, left: Operand, right: Operand) -> Operand:
         """Any kind of tile IR's `Binary`."""
         if dtype is I1 and _ON_BOOLEANS.get(kind, kind) not in ("and", "or", "xor"):

@@ -8,6 +8,7 @@ back end prints; `dtype` is that of the operands.
     "select"        condition, if true, if false
     "cast"          to `dtype`; `detail` is (the source's dtype, toward_zero)
     "mul_wide"      two 32-bit integers to their 64-bit product
+    "mulhi_signed"  the high half of a signed product
     "pair"          low, high: two registers as one of twice the width; `dtype` is the unsigned type of a half
     "halves"        the reverse, with two results
     "thread_id"; "program_id", "num_programs", "param" with the axis or index in `detail`

@@ -34,7 +34,7 @@ def adds_exactly(value: Operand, dtype: DType) -> bool:
     return (ones(base) & largest) + offset <= largest
 
 
-def _below(bound: int) -> int:
+def below(bound: int) -> int:
     """Every bit that a number up to `bound` may have."""
     return (1 << bound.bit_length()) - 1
 
@@ -82,13 +82,13 @@ class IntegerAlgebra(Emitter):
             left, right = right, left
         dtype = integer(bits, False)
         if isinstance(right, Reg):
-            may = _below(ones(left) * right.ones) & -(_lowest(ones(left)) * _lowest(right.ones))
+            may = below(ones(left) * right.ones) & -(_lowest(ones(left)) * _lowest(right.ones))
             return self._integer("mul", dtype, left, right, may)
         (base, offset), factor = split(left), right & ((1 << bits) - 1)
         if not isinstance(base, Reg) or factor <= 1:
             return self.add(base if factor else 0, offset * factor, bits)
         exact = factor == _lowest(factor)
-        may = base.ones * factor if exact else _below(base.ones * factor) & -(_lowest(base.ones) * _lowest(factor))
+        may = base.ones * factor if exact else below(base.ones * factor) & -(_lowest(base.ones) * _lowest(factor))
         widened = base.source
         if bits == 64 and factor < 1 << 31 and widened and widened.op == "cast" and _is_word(widened.detail[0]):
             (product,) = self.pure("mul_wide", widened.detail[0], (widened.args[0], factor), (64,))
@@ -141,7 +141,7 @@ class IntegerAlgebra(Emitter):
         return self._integer("shl", integer(bits, False), value, count, -1)
 
     def shr(self, value: Operand, count: Operand, dtype: DType = U32) -> Operand:
-        may = -1 if self._may_be_negative(value, dtype) else _below(ones(value))
+        may = -1 if self._may_be_negative(value, dtype) else below(ones(value))
         if isinstance(count, int):
             if isinstance(value, int):
                 return (dtype.wrap(value) >> min(count, dtype.bits)) & ((1 << dtype.bits) - 1)
@@ -149,16 +149,6 @@ class IntegerAlgebra(Emitter):
             if not count or not may:
                 return value if may else 0
         return self._integer("shr", dtype, value, count, may)
-
-    def divide(self, kind: str, left: Operand, right: Operand, dtype: DType) -> Operand:
-        """The quotient ("div") or the remainder ("rem"), truncated."""
-        natural = not self._may_be_negative(left, dtype) and not self._may_be_negative(right, dtype)
-        if natural and isinstance(right, int) and right and right == _lowest(right):
-            if kind == "div":
-                return self.shr(left, right.bit_length() - 1, dtype)
-            return self.and_(left, right - 1, dtype.bits)
-        unsigned = integer(dtype.bits, False)  # which divides in fewer instructions
-        return self._integer(kind, unsigned if natural else dtype, left, right, _below(ones(left)) if natural else -1)
 
     def compare(self, predicate: str, dtype: DType, left: Operand, right: Operand) -> Operand:
         if dtype.pointee:
@@ -172,6 +162,10 @@ class IntegerAlgebra(Emitter):
             return self.compare(predicate, U32, self.select(left, 1, 0), self.select(right, 1, 0))
         if dtype.is_integer and predicate in ("lt", "ge") and isinstance(right, int) and ones(left) < dtype.wrap(right):
             return int(predicate == "lt")
+        if dtype.is_integer and predicate in ("lt", "ge"):
+            left = self._coarsened(left, right, dtype.bits)
+        elif dtype.is_integer and predicate in ("gt", "le"):
+            right = self._coarsened(right, left, dtype.bits)
         return self.pure(predicate, dtype, (left, right), (1,))[0]
 
     def select(self, condition: Operand, if_true: Operand, if_false: Operand, bits: int = 32) -> Operand:
@@ -209,6 +203,12 @@ class IntegerAlgebra(Emitter):
         sign = full >> source.bits << source.bits if self._may_be_negative(inside, source) else 0
         result.ones &= ones(inside) | sign
         return self.add(result, outside, bits)
+
+    def _coarsened(self, value: Operand, step: Operand, bits: int) -> Operand:
+        """`value` less the part of its constant that cannot take it past a multiple of `step`. Neighbours then share
+        one comparison with `step`, and one division by it."""
+        base, offset = split(value)
+        return self.add(base, offset & -_lowest(ones(base) | ones(step) | 1 << bits - 1), bits)
 
     @staticmethod
     def _may_be_negative(value: Operand, dtype: DType) -> bool:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from headrace.backends.nvidia import casts, fp8, inline_asm, libdevice
-from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, is_packed
+from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, is_packed, origin, permute_bytes
 from headrace.backends.nvidia.spelling import as_bf16_fma, float_opcode, type_name
-from headrace.ir import BF16, F16, F32, F64, I32, U8, Binary, Compare, Fma, Reduce, Select, Unary
+from headrace.ir import BF16, F16, F32, F64, I32, U8, U32, Binary, Compare, DType, Fma, Reduce, Select, Unary
 from headrace.lower import elementwise
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.reduce import Reduction
 from headrace.lower.table import Row
-from headrace.thread import Kind, Operand
+from headrace.thread import Kind, Operand, ThreadBuilder
 from headrace.thread.floats import FORMATS
 
 RULES = Rules(casts.RULES | inline_asm.RULES | libdevice.RULES)
 
+_ON_BYTES = ("and", "or", "xor", "shl", "shr", "add", "sub")
 _IN_LIBDEVICE = {
     F32: ("log", "log2", "sin", "cos", "erf"),
     F64: ("log", "log2", "sin", "cos", "erf", "exp", "exp2", "rsqrt"),
@@ -28,8 +29,35 @@ def binary(cx: Lowering, op: Binary) -> None:
         libdevice.apply_function(cx, op, "__nv_fmod" if dtype is F64 else "__nv_fmodf", flush=False)
     elif dtype in (F16, BF16):
         _on_halves(cx, op, op.kind)
+    elif dtype.bits == 8 and op.kind in _ON_BYTES and isinstance(cx[op.right][0], int):
+        elementwise.each(cx, op, lambda left, right: _on_byte(cx.b, op.kind, dtype, left, right))
     else:
         elementwise.binary(cx, op)
+
+
+def _on_byte(b: ThreadBuilder, kind: str, dtype: DType, value: Operand, constant: Operand) -> Operand:
+    """Work on the whole word that a byte came in, as unpacking quantised weights does. Its neighbours share that."""
+    half, inner = origin(value)
+    word, outer = origin(half)
+    if inner is None or outer is None or not isinstance(constant, int):
+        return b.binary(kind, dtype, value, constant)
+
+    def repeated(byte: int) -> int:
+        return (byte & 0xFF) * 0x0101_0101
+
+    if kind in ("add", "sub"):  # the top bits are added by XOR, so that no carry leaves a byte
+        addend = repeated(constant if kind == "add" else -constant)
+        tops = b.and_(b.xor(word, addend), repeated(0x80))
+        result = b.xor(b.add(b.and_(word, repeated(0x7F)), addend & repeated(0x7F)), tops)
+    elif kind == "shl":
+        result = b.and_(b.shl(word, constant), repeated(0xFF << constant))
+    elif kind == "shr":
+        result = b.and_(b.shr(word, constant), repeated(0xFF >> constant))
+        if dtype.is_signed:
+            result = b.or_(result, b.and_(permute_bytes(b, word, 0, (8, 9, 10, 11)), repeated(~(0xFF >> constant))))
+    else:
+        result = b.binary(kind, U32, word, repeated(constant))
+    return b.repack([result], 32, 8)[2 * outer + inner]
 
 
 @RULES.rule(Fma)

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from headrace.backends.nvidia import fp8
-from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, permute_bytes, place_of
+from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, origin, permute_bytes, place_of
 from headrace.backends.nvidia.spelling import type_name
 from headrace.ir import BF16, E4M3, E5M2, F16, F32, F64, I8, U8, Cast, DType
 from headrace.lower.context import Lowering, Rules
 from headrace.targets import Target
 from headrace.thread import Operand, ThreadBuilder
 from headrace.thread.floats import encode
+from headrace.thread.integers import ones, split
 
 RULES = Rules()
 
@@ -46,10 +47,10 @@ class Caster:
             if source is F32 and dtype in (F16, BF16):
                 opcode = f"cvt.{'rz' if toward_zero else 'rn'}.{type_name(dtype)}x2.f32"
                 return b.halves(instruction(b, opcode, pair[::-1]), 16)
-            if source is F16 and dtype is BF16:
-                return self.convert(self.convert(pair, F16, F32), F32, BF16, toward_zero)
             if source in (I8, U8) and dtype in (F16, BF16, F32):
                 return self._bytes_to_floats(pair, source, dtype)
+            if dtype in (F16, BF16) and _may_go_through_f32(pair, source, dtype):  # which avoids the conversion unit
+                return self.convert(self.convert(pair, source, F32), F32, dtype, toward_zero)
             if dtype in (I8, U8) and source.bits == 32:  # from whole words, as ptxas masks each 16-bit register first
                 opcode = f"cvt.rzi.{type_name(dtype)}.f32"
                 low, high = (instruction(b, opcode, [value]) if source is F32 else value for value in pair)
@@ -59,9 +60,9 @@ class Caster:
     def _bf16_to_f32(self, value: Operand) -> Operand:
         if isinstance(value, int):
             return value << 16
-        if not value.source or value.source.op != "halves":
+        word, half = origin(value)
+        if half is None:
             return self.b.cast(value, BF16, F32)
-        word, half = place_of(self.b, value)
         return self.b.and_(word, 0xFFFF_0000) if half else self.b.shl(word, 16)
 
     def _bytes_to_floats(self, pair: Pair, source: DType, dtype: DType) -> Pair:
@@ -97,3 +98,10 @@ class Caster:
         if native:
             return b.halves(instruction(b, f"cvt.rn.satfinite.{_NATIVE_FP8[dtype]}.f32", floats[::-1], width=16), 8)
         return [fp8.narrow(b, value, dtype, toward_zero) for value in floats]
+
+
+def _may_go_through_f32(pair: Pair, source: DType, dtype: DType) -> bool:
+    """Whether f32 holds exactly each of these values that is finite in `dtype`."""
+    if not source.is_integer or source.bits != 32:
+        return source is F16
+    return dtype is F16 or all(ones(base) + abs(source.wrap(offset)) < 1 << 24 for base, offset in map(split, pair))

@@ -31,17 +31,23 @@ def by_pairs(cx: Lowering, op: Op, compute: Callable[..., Pair]) -> None:
     cx[op.result] = [computed[register] for register in range(len(computed))]
 
 
+def origin(value: Operand) -> tuple[Operand, int | None]:
+    """The register of which `value` is a half, and which half; or else `value` itself and None."""
+    if isinstance(value, int) or not value.source or value.source.op != "halves":
+        return value, None
+    return value.source.args[0], value.source.results.index(value)
+
+
 def is_packed(pair: Pair) -> bool:
     """Whether these are the two halves of one register."""
-    source = None if isinstance(pair[0], int) else pair[0].source
-    return source is not None and source.op == "halves" and list(source.results) == list(pair)
+    (low, first), (high, second) = map(origin, pair)
+    return low is high and (first, second) == (0, 1)
 
 
 def place_of(b: ThreadBuilder, value: Operand) -> tuple[Operand, int]:
     """A 32-bit word that has this 16-bit value in it, and the half, 0 or 1, where."""
-    if not isinstance(value, int) and value.source and value.source.op == "halves":
-        return value.source.args[0], value.source.results.index(value)
-    return b.resize(value, U16, 32), 0
+    word, half = origin(value)
+    return (b.resize(value, U16, 32), 0) if half is None else (word, half)
 
 
 def instruction(b: ThreadBuilder, opcode: str, args: Sequence[Operand], bits: int = 32, width: int = 32) -> Operand:

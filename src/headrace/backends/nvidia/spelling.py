@@ -24,8 +24,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BITWISE = ("and", "or", "xor")
 _LOG2_E = 1.4426950408889634
 
-_INTEGER = {"mul": "mul.lo", "mulhi": "mul.hi", "mul_wide": "mul.wide"}
-_INTEGER |= {op: op for op in ("add", "sub", "div", "rem", "min", "max", "abs")}
+_INTEGER = {"mul": "mul.lo", "mulhi": "mul.hi", "mulhi_signed": "mul.hi", "mul_wide": "mul.wide"}
+_INTEGER |= {op: op for op in ("add", "sub", "div", "min", "max", "abs")}
 
 _ANY_FLOAT = {"fma": "fma.rn", "min": "min", "max": "max", "abs": "abs"}
 _KEEP_NAN = {"min_nan": "min.NaN", "max_nan": "max.NaN"}
@@ -185,8 +185,20 @@ class _Speller:
         operands = [self.converted(arg, dtype, wide) for arg in self.args]
         if op == "mulhi" and dtype.bits == 8:
             self.put("shr.u16", self.result, self.compute(16, "mul.lo.u16", *operands), "8")
+        elif op == "div" and dtype.bits == 64:
+            self.long_division(*operands)
         else:
             self.put(f"{_INTEGER[op]}.{type_name(wide)}", self.result, *operands)
+
+    def long_division(self, left: str, right: str) -> None:
+        """Most 64-bit numbers are indices that fit in 32 bits, where division is several times as quick."""
+        high = self.compute(64, "shr.u64", self.compute(64, "or.b64", left, right), "32")
+        self.put(f"@{self.compute(1, 'setp.ne.u64', high, '0')} bra", "L_long")
+        quotient = self.compute(32, "div.u32", *(self.compute(32, "cvt.u32.u64", value) for value in (left, right)))
+        self.put("cvt.u64.u32", self.result, quotient)
+        self.put("bra", "L_done")
+        self.put(f"L_long: div.{type_name(self.dtype)}", self.result, left, right)
+        self.statements.append("L_done:")
 
     def float_arithmetic(self) -> None:
         op, dtype, args = self.op, self.dtype, self.args
@@ -214,7 +226,7 @@ class _Speller:
             self.put(f"selp.b{dtype.bits}", result, str(encode(1.0, dtype)), "0", self.bits(value))
         elif source is BF16 and dtype is not F32:
             self.cast(result, self.converted(value, BF16, F32), F32, dtype, toward_zero)
-        elif dtype is BF16 and source is not F32:
+        elif dtype is BF16 and source is not F32 and (source.bits <= 16 or not self.target.bf16_arithmetic):
             self.cast(result, self.on_the_way_to_bf16(value, source, toward_zero), F32, BF16, toward_zero)
         else:
             if source.is_float == dtype.is_float and (source.is_integer or dtype.bits > source.bits):
