@@ -397,8 +397,8 @@ def test_a_long_launch_shows_progress_on_a_terminal(monkeypatch):
 def test_checks_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("HEADRACE_CHECKS", "none,global_races,races,-races,step_limit=7")
     monkeypatch.setenv("HEADRACE_SEED", "3")
-    off = dict.fromkeys(["races", "fences", "registers", "uninitialized"], False)
-    assert Checks.from_environment() == Checks(**off, global_races=True, step_limit=7, seed=3)
+    chosen = {name: value for name, value in vars(Checks.from_environment()).items() if value}
+    assert chosen == {"global_races": True, "step_limit": 7, "seed": 3}
 
     monkeypatch.setenv("HEADRACE_CHECKS", "racs")
     with pytest.raises(ValueError, match=r"'racs'.*races"):

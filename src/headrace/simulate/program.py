@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -26,6 +28,19 @@ _MOST_SHARED_BYTES = 227 * 1024
 block_shape = functools.lru_cache(maxsize=16)(BlockShape)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Decoding makes many small objects and no garbage. Beside a large library, looking for some doubles its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def load(ptx: str, name: str | None = None) -> Program:
     """Decodes the kernel of a PTX module. `name` picks one of several."""
     module = parse_module(ptx)

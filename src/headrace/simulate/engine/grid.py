@@ -104,6 +104,8 @@ class Cluster:
         while sum(block.advance() for block in self.blocks):
             pass
         self._stalled = any(block.live for block in self.blocks)
+        for block in () if self._stalled else self.blocks:
+            vars(block).clear()  # it is in reference cycles, and its megabytes should not wait for the collector
         return not self._stalled
 
 

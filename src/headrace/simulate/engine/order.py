@@ -43,7 +43,7 @@ class Party:
     """Which of `clocks` says what is over before the access begins."""
     tick: int
     threads: np.ndarray | None = None
-    """A column of the threads, numbered across the cluster, if each acts by itself and may be out of step with the rest of its warp."""
+    """A column of the threads, numbered across the cluster, if each may be out of step with the rest of its warp."""
 
 
 class Order:

@@ -6,6 +6,7 @@ none is ever ignored by accident. It returns the closure that runs the instructi
 
 from __future__ import annotations
 
+import functools
 import re
 import struct
 from collections.abc import Callable, Collection
@@ -207,6 +208,8 @@ class Instruction:
         file = self.decoder.file
         if text.startswith("!"):
             return self._temporary(np.logical_not, PRED, Register(self.source(text[1:].strip(), PRED), 0), PRED.dtype)
+        if text[:1].isdigit():
+            return file.constant(literal(text, kind), kind.size, kind.dtype)
         if special := file.special(text):
             return special
         if text in _CLOCKS:
@@ -252,6 +255,7 @@ def extension(kind: Type, size: int) -> Callable[[np.ndarray], np.ndarray]:
     return lambda values: values.view(narrow).astype(wide)
 
 
+@functools.lru_cache(maxsize=4096)
 def literal(text: str, kind: Type) -> int:
     """The bits of a literal."""
     if match := _HEX_FLOAT.fullmatch(text):
