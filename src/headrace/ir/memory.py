@@ -53,6 +53,7 @@ class Load(Access):
     eviction: Eviction | None = None
     volatile: bool = False
     vector: Vector | None = None
+    feeds: int | None = None  # in a loop with one dot, the index of the operand that the tile is for
 
     @property
     def effects(self) -> Effect:
@@ -108,7 +109,7 @@ class BoxAccess(Op):
     A descriptor is not a value: each access names the tensor's `base`, `extents` (i32) and `strides` (i64, in elements)
     itself. The last stride is one; the base and the other strides are multiples of 16 bytes. `origin` (i32) may lie
     outside the tensor. With `rows`, a vector, the tensor is a matrix and row `i` of the box is row
-    `origin[0] + rows[i]`: a gather or a scatter.
+    `origin[0] + rows[i]`: a gather or a scatter. An `inferred` access was a pointer access in the source.
     """
 
     base: Value
@@ -116,6 +117,7 @@ class BoxAccess(Op):
     strides: tuple[Value, ...]
     origin: tuple[Value, ...]
     rows: Value | None
+    inferred: bool
 
     def box(self, shape: Shape) -> Tile:
         pointee = self.base.dtype.pointee
@@ -140,6 +142,7 @@ class LoadBox(BoxAccess):
     pad_nan: bool = False
     rows: Value | None = None
     when: Value | None = None
+    inferred: bool = False
 
     def infer(self) -> Iterable[Type]:
         return (self.box(self.shape),)
@@ -156,6 +159,7 @@ class StoreBox(BoxAccess):
     value: Value
     reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None
     rows: Value | None = None
+    inferred: bool = False
 
     def infer(self) -> Iterable[Type]:
         self.require(self.box(self.value.shape) == self.value.type, "needs values of the tensor's type")

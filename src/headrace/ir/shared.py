@@ -36,11 +36,15 @@ class Convert(Op):
 
 @op("alloc", Effect.SHARED)
 class Alloc(Op):
-    """With a `lag` of one, a ring has a slot to spare: filling it spoils only what the previous trip read."""
+    """With a `lag` of one, a ring has a slot to spare: filling it spoils only what the previous trip read.
+
+    Accesses to one that is `signalled` are ordered by signals, and need no barriers.
+    """
 
     type: Buffer
     purpose: str = "a tile"
     lag: int = 0
+    signalled: bool = False
 
     def infer(self) -> Iterable[Type]:
         return (self.type,)
@@ -91,6 +95,7 @@ class WriteShared(Op):
     view: Value
     value: Value
     part: int = 0
+    feeds: int | None = None  # as for a load
 
     def infer(self) -> Iterable[Type]:
         self.require(_is_tile_buffer(self.view) and self.view.dtype is self.value.dtype, "needs a buffer of its type")
@@ -128,6 +133,7 @@ class CopyAsync(Access):
     when: Value | None = None
     eviction: Eviction | None = None
     vector: Vector | None = None
+    feeds: int | None = None  # as for a load
 
     def infer(self) -> Iterable[Type]:
         tile = self.element()
@@ -163,6 +169,7 @@ class AllocSignals(Op):
 
     slots: int
     arrivals: int = 1
+    signalled: bool = False
 
     def infer(self) -> Iterable[Type]:
         return (Buffer((self.slots,), U64, Swizzle((0,), 8)),)
@@ -180,13 +187,47 @@ class Expect(Op):
 
 @op("wait_signal", Effect.SHARED)
 class WaitSignal(Op):
-    """Wait for the end of a signal's phase of this parity."""
+    """Wait for the end of a signal's phase of this parity. With `fence`, engines may then read what threads copied."""
 
     signals: Value
     slot: Value
     phase: Value
     buffers: tuple[Value, ...] = ()
     when: Value | None = None
+    first_warp: bool = False  # whether the others go straight on
+    fence: bool = False
+
+
+@op("arrive", Effect.SHARED)
+class Arrive(Op):
+    """Arrive at a signal once for each warp or, `after_copies`, for each thread when its asynchronous copies have landed.
+
+    With `fence`, the warp's earlier accesses to shared memory also come before what the engines then do.
+    """
+
+    signals: Value
+    slot: Value
+    when: Value | None = None
+    after_copies: bool = False
+    fence: bool = False
+
+
+@op("release", Effect.SHARED)
+class Release(Op):
+    """Hand the oldest slots of `buffers` back: advance `counter` and arrive there, once no dot is still reading them."""
+
+    signals: Value
+    counter: Value
+    buffers: tuple[Value, ...]
+    when: Value | None = None
+    fence: bool = False
+
+
+@op("turn", Effect.SHARED)
+class Turn(Op):
+    """Two warpgroups take turns: each waits to "take" one, and lets the other go when it does "pass"."""
+
+    step: Literal["begin", "take", "pass", "end"]
 
 
 @op("host_map")

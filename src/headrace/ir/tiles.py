@@ -8,6 +8,7 @@ from typing import Literal
 
 from headrace.ir.core import Block, Op, Value, op
 from headrace.ir.types import I1, I32, DType, Shape, Tile, Type
+from headrace.layout import Fragment
 
 
 @op("constant")
@@ -38,6 +39,20 @@ class NumPrograms(Op):
 
     def infer(self) -> Iterable[Type]:
         self.require(self.axis in (0, 1, 2), "needs an axis of 0, 1 or 2")
+        return (Tile((), I32),)
+
+
+@op("block_id")
+class BlockId(Op):
+    """In a persistent kernel, which of the blocks that share out the programs this is."""
+
+    def infer(self) -> Iterable[Type]:
+        return (Tile((), I32),)
+
+
+@op("num_blocks")
+class NumBlocks(Op):
+    def infer(self) -> Iterable[Type]:
         return (Tile((), I32),)
 
 
@@ -196,8 +211,9 @@ class Dot(Op):
     acc: Value
     tf32: bool = False
     imprecise_run: int | None = None
-    unit: Literal["scalar", "warp", "warpgroup"] | None = None
+    unit: Literal["scalar", "warp", "wave", "warpgroup"] | None = None
     accumulate: Value | None = None  # a scalar; while it is false, `acc` counts as zero
+    fragment: Fragment | None = None  # the instruction of a "wave"
 
     def infer(self) -> Iterable[Type]:
         a, b = self.a.shape, self.b.shape

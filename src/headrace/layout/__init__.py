@@ -6,6 +6,7 @@ placement that the hardware uses is a linear map over GF(2) between such strings
 
 from headrace.layout.bits import axis_bits, bits_of, combine, log2, span
 from headrace.layout.distributed import Layout, blocked
+from headrace.layout.fragments import Fragment
 from headrace.layout.shared import Swizzle
 
-__all__ = ["Layout", "Swizzle", "axis_bits", "bits_of", "blocked", "combine", "log2", "span"]
+__all__ = ["Fragment", "Layout", "Swizzle", "axis_bits", "bits_of", "blocked", "combine", "log2", "span"]

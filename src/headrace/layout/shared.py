@@ -16,10 +16,13 @@ class Swizzle:
     other; the rows of a slab follow the rest of `order`. Then the 16-byte pieces of each row are permuted by the row's
     number, so that a column of eight pieces falls in eight different banks. A width of 16 or less permutes nothing,
     and neither does one above 128, which serves tiles that are only ever read along their rows.
+
+    Where no engine dictates the permutation, `mixing` replaces it: each pair is a bit of an offset, and those it flips.
     """
 
     order: tuple[int, ...]
     width: int
+    mixing: tuple[tuple[int, int], ...] | None = None
 
     @staticmethod
     def widest(shape: tuple[int, ...], itemsize: int, axis: int) -> Swizzle:
@@ -35,7 +38,7 @@ class Swizzle:
 
     def permuted(self, order: tuple[int, ...]) -> Swizzle:
         """The same bytes, seen as a tile whose axes are in `order`."""
-        return Swizzle(tuple(order.index(axis) for axis in self.order), self.width)
+        return Swizzle(tuple(order.index(axis) for axis in self.order), self.width, self.mixing)
 
     def plain_offsets(self, shape: tuple[int, ...], itemsize: int) -> dict[int, int]:
         """The byte offset of each index bit before pieces are permuted: what the hardware engines are told."""
@@ -43,6 +46,8 @@ class Swizzle:
 
     def offsets(self, shape: tuple[int, ...], itemsize: int) -> dict[int, int]:
         """The byte offset of each index bit. An element is at the XOR of those of its bits."""
+        if self.mixing is not None:
+            return {bit: at ^ dict(self.mixing).get(at, 0) for bit, at in self.plain_offsets(shape, itemsize).items()}
         pieces = self.width - 16 if 16 < self.width <= 128 else 0
         return {bit: at ^ (at >> 3 & pieces) for bit, at in self.plain_offsets(shape, itemsize).items()}
 

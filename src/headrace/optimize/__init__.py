@@ -6,5 +6,8 @@ from headrace.optimize.dots import choose_dot_units, enough_warps, fuse_dot_sums
 from headrace.optimize.flatten import flatten_loops
 from headrace.optimize.inductions import carry_offsets
 from headrace.optimize.layouts import assign_layouts
+from headrace.optimize.matrix_cores import choose_matrix_cores
 from headrace.optimize.simplify import simplify
 from headrace.optimize.vectors import prove_vectors
+from headrace.optimize.infer_boxes import infer_boxes
+from headrace.optimize.persistence import make_persistent, start_longest_first

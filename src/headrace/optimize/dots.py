@@ -10,7 +10,7 @@ from math import prod
 from headrace import ir
 from headrace.analysis import Uses
 from headrace.ir import Builder, Dot, Kernel, Op, Remarks, Shape, Value
-from headrace.layout import Layout, axis_bits, log2
+from headrace.layout import Fragment, Layout, axis_bits, log2
 from headrace.layout.distributed import deal
 from headrace.targets import Target
 
@@ -107,18 +107,23 @@ class DotLayouts:
 
 def dot_layouts(dot: Dot, lanes: int, warps: int, by_rows: bool) -> DotLayouts:
     """With `by_rows`, each warp gets whole rows if it can, so that the result can be the next dot's left operand."""
-    return _dot_layouts(dot.unit, dot.a.shape, dot.b.shape, dot.a.dtype.itemsize, lanes, warps, by_rows)
+    return _dot_layouts(dot.unit, dot.a.shape, dot.b.shape, dot.a.dtype.itemsize, lanes, warps, by_rows, dot.fragment)
 
 
 @cache
-def _dot_layouts(unit: str, a: Shape, b: Shape, itemsize: int, lanes: int, warps: int, by_rows: bool) -> DotLayouts:
+def _dot_layouts(
+    unit: str, a: Shape, b: Shape, itemsize: int, lanes: int, warps: int, by_rows: bool, core: Fragment | None
+) -> DotLayouts:
     shape = (*a[:-1], b[-1])
     batch = axis_bits(shape, 0) if len(shape) == 3 else ()
     m, n = axis_bits(shape, -2), axis_bits(shape, -1)
     if unit == "scalar":
         result = _scalar_layout(shape, batch, m, n, lanes, warps)
+    elif core:
+        tiles = _warp_bits(m[log2(core.side) :], n[log2(core.side) :], by_rows)
+        result = deal(shape, (*core.result_lanes(m, n), *batch, *tiles), lanes, warps)
     else:
-        spare = _warpgroup_bits(m, n) if unit == "warpgroup" else (*batch, *_warp_bits(m, n, by_rows))
+        spare = _warpgroup_bits(m, n) if unit == "warpgroup" else (*batch, *_warp_bits(m[4:], n[3:], by_rows))
         fragment = (*(*n, 0, 0, 0)[1:3], *(*m, 0, 0, 0)[:3])
         result = deal(shape, (*fragment, *spare), lanes, warps)
 
@@ -130,7 +135,10 @@ def _dot_layouts(unit: str, a: Shape, b: Shape, itemsize: int, lanes: int, warps
         )
 
     left, right = operand(a, -2), operand(b, -1)
-    if unit != "scalar":  # a lane holds four bytes of depth, and four lanes in a row hold the same row or column
+    if core:
+        left = Layout(a, core.operand_lanes(axis_bits(a, -2), axis_bits(a, -1)), left.warps)
+        right = Layout(b, core.operand_lanes(axis_bits(b, -1), axis_bits(b, -2)), right.warps)
+    elif unit != "scalar":  # a lane holds four bytes of depth, and four lanes in a row hold the same row or column
         packed = log2(4 // itemsize)
         left = Layout(a, (*axis_bits(a, -1)[packed : packed + 2], *left.lanes[2:]), left.warps)
         right = Layout(b, (*axis_bits(b, -2)[packed : packed + 2], *(*axis_bits(b, -1), 0, 0, 0)[:3]), right.warps)
@@ -143,8 +151,8 @@ def _warpgroup_bits(m: tuple[int, ...], n: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _warp_bits(m: tuple[int, ...], n: tuple[int, ...], by_rows: bool) -> list[int]:
-    """Each warp holds tiles of 16 x 8. Halving the longer side each time keeps its operands small."""
-    rows, columns, bits = list(m[4:]), list(n[3:]), []
+    """Shares out the bits that count whole fragments. Halving the longer side each time keeps its operands small."""
+    rows, columns, bits = list(m), list(n), []
     while rows or columns:
         bits.append(rows.pop(0) if rows and (by_rows or len(rows) >= len(columns)) else columns.pop())
     return bits

@@ -20,6 +20,7 @@ from headrace.ir import Kernel, Op, Value
 from headrace.layout import Layout, axis_bits, blocked, log2
 from headrace.layout.distributed import deal
 from headrace.optimize.dots import DotLayouts, dot_layouts
+from headrace.optimize.matrix_cores import ring_layouts
 
 Wish = tuple[Value, Layout]
 VIEWS = (ir.Reshape, ir.Permute)
@@ -112,6 +113,7 @@ class Homes:
         for dot in dots:
             self._homes[dot.result] = self.of_dot(dot).result
         yield from ((dot.result, self.of_dot(dot).result) for dot in dots)
+        yield from ring_layouts(self._ops, self._uses, self.of_dot, self._lanes, self._warps)
         for dot in dots:
             if dot.a.is_tensor and not self.of_dot(dot).a.copies:
                 yield dot.a, self.of_dot(dot).a

@@ -14,4 +14,9 @@ from headrace.pipeline.operands import stage_dot_operands
 from headrace.pipeline.rings import make_loads_asynchronous
 from headrace.pipeline.schedule import schedule_loops
 from headrace.pipeline.stores import make_stores_asynchronous
+from headrace.pipeline.stream import stream_loops
 from headrace.pipeline.waits import wait_for_dots
+from headrace.pipeline.occupancy import blocks_that_fit, share_registers
+from headrace.pipeline.overlap import overlap_dots, take_turns
+from headrace.pipeline.producer import choose_producer, is_partitioned
+from headrace.pipeline.teams import split_into_teams

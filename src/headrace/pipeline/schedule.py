@@ -20,14 +20,14 @@ def schedule_loops(kernel: Kernel, stages_of: Callable[[For], int], guards: Guar
     effects = Effects(kernel)
     for loop in kernel.find(For):
         if not is_scheduled(loop) and (stages := stages_of(loop)) > 1:
-            _Scheduler(loop, effects, guards, remarks).run(stages)
+            Scheduler(loop, effects, guards, remarks).run(stages)
 
 
-def _has_dot(op: Op) -> bool:
+def has_dot(op: Op) -> bool:
     return isinstance(op, ir.Dot) or any(region.find(ir.Dot) for region in op.regions)
 
 
-class _Scheduler:
+class Scheduler:
     def __init__(self, loop: For, effects: Effects, guards: Guards, remarks: Remarks) -> None:
         self.loop, self.effects, self.guards, self.remarks = loop, effects, guards, remarks
         self.loads = [op for op in loop.body.ops if isinstance(op, ir.Load | ir.LoadBox)]
@@ -38,9 +38,10 @@ class _Scheduler:
 
     def run(self, stages: int) -> None:
         loop = self.loop
-        useful = self.graph.upstream(*filter(_has_dot, self.ops))
+        useful = self.graph.upstream(*filter(has_dot, self.ops))
         wanted = [load for load in self.loads if load in useful or loop.num_stages is not None]
-        if not any(load.result.shape for load in wanted):
+        fed = any(isinstance(op, ir.WaitSignal) for op in self.ops)  # by a producer, so that only scalars may be left
+        if not any(load.result.shape or fed for load in wanted):
             if any(load.result.shape for load in self.loads) and not useful:
                 hint = "give the loop its own depth, with tl.range(..., num_stages=3)"
                 self.remarks.missed(loop.location, "pipelining", "no load in the loop feeds a dot", hint)
@@ -49,7 +50,7 @@ class _Scheduler:
             self.remarks.missed(loop.location, "pipelining", reason)
             return
         distances = self.distances([load for load in wanted if self.may_run_ahead(load)], stages - 1)
-        if not any(load.result.shape for load in distances):
+        if not any(load.result.shape or fed for load in distances):
             return
         last = max(distances.values())
         refill = self.refill_point(distances)
@@ -80,7 +81,7 @@ class _Scheduler:
         needs = self.graph.upstream(load)
         if load in needs:
             return self.refuse(load, "its address depends on what it loaded the trip before")
-        if any(_has_dot(op) or op.all_effects() & ~Effect.READS for op in needs):
+        if any(has_dot(op) or op.all_effects() & ~Effect.READS for op in needs):
             return self.refuse(load, "its address depends on a dot, or on something with side effects")
         moved = ir.Block(ops=[op for op in self.ops if op in needs or op is load])
         guards = []
@@ -135,7 +136,7 @@ class _Scheduler:
             if can_copy_asynchronously(load)
         ]
         last_read = max(first_uses, default=0)
-        if max(distances.values()) == 1 and any(map(_has_dot, self.ops)):
+        if max(distances.values()) == 1 and any(map(has_dot, self.ops)):
             return 0  # a copy issued after the dot would be waited for at once; it is worth a second slot
         return last_read + 1
 

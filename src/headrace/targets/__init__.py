@@ -25,6 +25,20 @@ class Target:
     fp8_casts: bool = False
     bf16_arithmetic: bool = False  # add, mul, compare and atomic add; fma is everywhere
     vector_atomics: bool = False
+    language: str = "ptx"  # of the text that the back end prints
+    matrix_cores: tuple[tuple[str, int, int], ...] = ()  # each MFMA: its operands' type, its side and its depth
+    direct_copy_bytes: tuple[int, ...] = ()  # what a lane can copy to shared memory, if a wave's copy is contiguous
+    transposing_reads: bool = False  # of 16-bit elements in shared memory
+    bank_bytes: int = 128  # what shared memory serves at a time
+    defaults: tuple[tuple[str, object], ...] = ()  # options that this vendor's users expect otherwise
+
+    def matrix_depths(self, operand: str, side: int) -> list[int]:
+        return [depth for kind, its_side, depth in self.matrix_cores if (kind, its_side) == (operand, side)]
+
+
+def _cores(depth: int, *operands: str) -> tuple[tuple[str, int, int], ...]:
+    """An instruction with a side of 32 and this depth, and its twin with half the side and twice the depth."""
+    return tuple((operand, side, depth * 32 // side) for operand in operands for side in (32, 16))
 
 
 SM80 = Target("sm_80", "cuda", 80, "sm_80", shared_bytes=166912)
@@ -45,7 +59,38 @@ SM90 = Target(
     vector_atomics=True,
 )
 
-TARGETS = {target.name: target for target in (SM80, SM86, SM89, SM90)}
+_CDNA_CORES = (*_cores(2, "fp32"), *_cores(8, "fp16", "bf16"), *_cores(16, "i8"), ("fp64", 16, 4))
+GFX942 = Target(
+    "gfx942",
+    "hip",
+    94,
+    "gfx942",
+    lanes=64,
+    max_warps=16,
+    shared_bytes=65536,
+    registers=131072,
+    thread_registers=512,
+    language="llir",
+    matrix_cores=_CDNA_CORES + _cores(4, "tf32") + _cores(16, "fp8e4b8", "fp8e5b16"),
+    direct_copy_bytes=(4,),
+    defaults=(("num_stages", 2), ("default_dot_input_precision", "ieee")),
+)
+GFX950 = replace(
+    GFX942,
+    name="gfx950",
+    arch=95,
+    assembler_name="gfx950",
+    shared_bytes=163840,
+    matrix_cores=_CDNA_CORES
+    + _cores(16, "fp16", "bf16", "fp8e4nv", "fp8e5")
+    + _cores(32, "i8")
+    + _cores(64, "fp8e4nv", "fp8e5"),
+    direct_copy_bytes=(4, 16),
+    transposing_reads=True,
+    bank_bytes=256,
+)
+
+TARGETS = {target.name: target for target in (SM80, SM86, SM89, SM90, GFX942, GFX950)}
 
 
 def target_named(name: str) -> Target:

@@ -17,4 +17,11 @@ class Options:
     persistent: bool = True  # whether one block may run many programs in turn
     specialize: bool = True  # whether loops that do not ask for it may be split between warps
     overlap_dots: bool = True  # whether one iteration's arithmetic may run under another's dots
+    global_prefetch: int = 0  # AMD: stages that a loaded tile spends in registers before it is stored to LDS
+    local_prefetch: int = 0  # AMD: stages between reading an operand from LDS and its dot
+    use_async_copy: bool = False  # AMD: whether tiles go straight from global memory to LDS
+    waves_per_eu: int = 0  # AMD: the occupancy that registers must allow; 0, as in the next two, is our choice
+    matrix_instr_nonkdim: int = 0  # AMD: the side of an MFMA
+    kpack: int = 0  # AMD: how many instructions' depth is read at a time
+    schedule_hint: str = "none"  # AMD: how LLVM is told to order a loop's instructions
     guards: bool = True  # False for code that will be launched by someone who checks none
