@@ -45,6 +45,7 @@ class Planner:
         params = [f".param .b{8 * dtype.itemsize} p{i}" for i, dtype in enumerate(dtypes)]
         params += [f".param .align 64 .b8 m{i}[128]" for i in range(len(plan.tensor_maps))]
         params += [".param .b64 scratch"] * bool(plan.scratch_bytes)
+        params += [f".param .b32 {axis}" for axis in "xyz"] * bool(plan.resident)
         ptx = f".version 8.7\n.target sm_90a\n.address_size 64\n.visible .entry {kernel.name}({', '.join(params)})"
         return code.Code(plan, tuple(param.name for param in kernel.params), {"ptx": ptx + "\n{\nret;\n}\n"}, ())
 

@@ -4,6 +4,7 @@ import struct
 import sys
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from headrace.tools.tensor_descriptor import TensorDescriptor
 import headrace as triton
 import headrace.language as tl
 from headrace.ir.plan import Addressable, Disjoint, TensorMap, Within
-from headrace.runtime import cuda, knobs
+from headrace.runtime import code, cuda, knobs
 from headrace.runtime.buffers import DeviceArray
 from headrace.runtime.errors import LaunchError
 
@@ -164,6 +165,39 @@ def test_a_bad_descriptor_is_refused_even_after_a_good_one(gpu, kernel, x, chang
     vars(descriptor).update(change)
     with pytest.raises(LaunchError, match=f"argument a: .*{rule}"):
         kernel[(1,)](descriptor)
+
+
+def test_a_misaligned_map_that_the_user_never_asked_for_only_fails_its_guard(gpu, kernel, x, planner):
+    aligned = Within(("rem", "u64", MATRIX.base, ("constant", 16)), 0, 0)
+    planner.fields = {"tensor_maps": (replace(MATRIX, inferred=True),), "guards": (Addressable(), aligned)}
+    assert kernel[(1,)](gpu.tensor(x[0, 1:]), 16, 16, 64).refused == {aligned}
+
+
+def test_a_persistent_kernel_gets_few_blocks_and_the_whole_grid(gpu, kernel, x, planner):
+    planner.fields = {"resident": 2}
+    for grid in [(5, 3), (100, 2, 7)]:
+        kernel[grid](x)
+    seen = [(launch.grid, launch.unpacked("Qiii")[1:]) for launch in gpu.launches]
+    assert seen == [((15, 1, 1), [5, 3, 1]), ((2 * 132, 1, 1), [100, 2, 7])]
+    with pytest.raises(LaunchError, match="grid"):
+        kernel[-2, -2](x)
+
+
+@pytest.mark.parametrize(
+    ("spills", "given_up"),
+    [([64], None), ([65, 0], "overlap_dots"), ([99, 70, 8], "specialize"), ([99, 70, 80], "overlap_dots")],
+)
+def test_an_ambitious_kernel_that_spills_gives_way_to_a_plainer_one(
+    gpu, kernel, x, planner, monkeypatch, spills, given_up
+):
+    planner.fields, assemble, reports = {"ambitious": True}, code.cached_binary, iter(spills)
+    monkeypatch.setattr(code, "cached_binary", lambda *job: replace(assemble(*job), spill_bytes=next(reports)))
+    ran = kernel[(1,)](x)
+    assert [name for name in ("overlap_dots", "specialize") if not getattr(ran.options, name)] == [given_up] * bool(
+        given_up
+    )
+    assert len(ran.remarks) == bool(given_up) and len(gpu.functions) == 1
+    assert kernel[(1,)](x) is ran is kernel.warmup(x, grid=(1,))
 
 
 def test_scratch_comes_from_the_allocator(gpu, kernel, x, planner):

@@ -154,6 +154,21 @@ def test_parameters_may_have_any_name():
     assert (out[0], kernel.options.num_warps) == (3218, 8)
 
 
+def test_headraces_own_options_give_way_to_parameters_and_can_be_disabled(monkeypatch):
+    @triton.jit
+    def shadowing(persistent: tl.constexpr):
+        pass
+
+    assert shadowing[(1,)](persistent=False).options.persistent
+    assert not shadowing[(1,)](True, launch_pdl=True).options.persistent
+    monkeypatch.setenv("HEADRACE_DISABLE", "specialize, overlap_dots")
+    options = shadowing[(1,)](True, overlap_dots=True).options
+    assert (options.specialize, options.overlap_dots) == (False, True)
+    monkeypatch.setenv("HEADRACE_DISABLE", "specialise")
+    with pytest.raises(LaunchError, match="HEADRACE_DISABLE holds 'specialise'"):
+        shadowing[(1,)](True)
+
+
 def test_a_changed_global_is_an_error(monkeypatch):
     x = torch.ones(8)
     double[(1,)](x, x, 8)

@@ -171,9 +171,12 @@ class MockDriver:
     def cuTensorMapEncodeTiled(self, out, dtype, rank, base, extents, pitches, box, steps, *modes):
         interleave, swizzle, _, fill = modes
         extents, pitches = read(c_uint64, extents, rank), read(c_uint64, pitches, rank - 1)
-        assert self.context and out % 64 == 0 and read(c_uint, steps, rank) == [1] * rank and interleave == 0
+        if not self.context:
+            return INVALID_CONTEXT
+        assert out % 64 == 0 and read(c_uint, steps, rank) == [1] * rank and interleave == 0
         self.encoded.append((dtype, base, extents, pitches, read(c_uint, box, rank), swizzle, fill))
         ctypes.memmove(out, simulate.encode_tensor_map(*self.encoded[-1]), 128)
+        return 0
 
     def cuPointerGetAttribute(self, out, which, address):
         known = any(start <= address < start + size for start, (_, size) in self.memory.items())

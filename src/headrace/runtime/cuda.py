@@ -72,6 +72,8 @@ CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
 CONFIG_FORMAT = "7IPPI0P"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 ATTRIBUTE_FORMAT = "i4xi60x"  # CUlaunchAttribute, for those whose value is an int
 TENSOR_MAP_BYTES = 128
+_GEOMETRY = {n: struct.Struct(f"{n}Q{n - 1}Q{n}I{n}I") for n in range(1, 6)}  # extents, pitches, box and steps
+_ONES = (1,) * max(_GEOMETRY)
 
 
 def _open_library() -> Any:
@@ -85,7 +87,8 @@ class Driver:
         self._functions = {name: library[name] for name in SIGNATURES}
         for name, function in self._functions.items():
             function.argtypes = SIGNATURES[name]
-        self.launch = library["cuLaunchKernelEx"]  # without argtypes, which cost a microsecond: pass ctypes objects
+        # These two go without argtypes, which cost a microsecond: every pointer must be a ctypes object.
+        self.launch, self.encode = library["cuLaunchKernelEx"], library["cuTensorMapEncodeTiled"]
         self.call("cuInit", 0)
         self.devices = [Device(self, index) for index in range(self.get(c_int, "cuDeviceGetCount"))]
 
@@ -146,6 +149,10 @@ class Device:
         return 10 * major + self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
 
     @cached_property
+    def multiprocessors(self) -> int:
+        return self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+
+    @cached_property
     def target(self) -> Target:
         if (name := f"sm_{self.arch}") not in TARGETS:
             raise DriverError(f"{self.name} is an {name}, and Headrace compiles for {', '.join(TARGETS)}")
@@ -190,14 +197,14 @@ class Device:
         pad_nan: bool,
     ) -> bytes:
         """Axes go innermost first. `pitches` are the strides of the others, in bytes. The codes are the driver's."""
-        rank, space = len(extents), ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
-        aligned = -ctypes.addressof(space) % TENSOR_MAP_BYTES + ctypes.addressof(space)
-        wide, narrow = c_uint64 * rank, c_uint * rank
-        geometry = wide(*extents), wide(*pitches), narrow(*box), narrow(*[1] * rank)
-        modes = CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, int(pad_nan)
-        with self.current() as driver:
-            driver.call("cuTensorMapEncodeTiled", aligned, dtype, rank, address, *geometry, *modes)
-        return ctypes.string_at(aligned, TENSOR_MAP_BYTES)
+        rank, (space, result, address_of, arrays) = len(extents), _encoding.parts
+        _GEOMETRY[rank].pack_into(space, 0, *extents, *pitches, *box, *_ONES[:rank])
+        modes = CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, +pad_nan
+        args = address_of, dtype, rank, c_void_p(address), *arrays[rank], *modes
+        if self.driver.encode(*args):  # perhaps only because this thread has no context
+            with self.current() as driver:
+                driver.call("cuTensorMapEncodeTiled", *args)
+        return result.raw
 
     def synchronize(self) -> None:
         with self.current() as driver:
@@ -220,6 +227,20 @@ class Device:
             finally:
                 for event in events:
                     driver.attempt("cuEventDestroy_v2", event)
+
+
+class _Encoding(threading.local):
+    """For each thread, the arrays that describe a tensor map, their addresses for each rank, and room for the map."""
+
+    def __init__(self) -> None:
+        space = ctypes.create_string_buffer(4 * TENSOR_MAP_BYTES)
+        start = ctypes.addressof(space)
+        result = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(space, 2 * TENSOR_MAP_BYTES + -start % TENSOR_MAP_BYTES)
+        arrays = {n: [c_void_p(start + at) for at in (0, 8 * n, 16 * n - 8, 20 * n - 8)] for n in _GEOMETRY}
+        self.parts = space, result, c_void_p(ctypes.addressof(result)), arrays
+
+
+_encoding = _Encoding()
 
 
 class Frame(threading.local):

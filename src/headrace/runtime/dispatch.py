@@ -25,7 +25,7 @@ from headrace.runtime.arguments import CONSTANT, DIVISOR, Binding, Parameter, sp
 from headrace.runtime.arrays import is_torch_tensor
 from headrace.runtime.descriptor import TensorDescriptor
 from headrace.runtime.launcher import Launcher, define
-from headrace.runtime.options import FIELDS
+from headrace.runtime.options import COUNTS
 
 Resolver = Callable[[Sequence[Any], Mapping[str, Any]], tuple[Launcher, bool]]
 """From arguments and options to a launcher, and whether that may serve every later call with the same key."""
@@ -68,8 +68,8 @@ class Dispatcher(dict[tuple[type, ...], Launcher]):
                 heads.append("*")
             has_default = parameter.default is not inspect.Parameter.empty
             heads.append(parameter.name + f"=_hr_parameters[{i}].default" * has_default)
-        # A parameter with an option's name, such as num_warps, is both.
-        body = [f"_hr_options[{p.name!r}] = {p.name}" for p in self._parameters if p.name in FIELDS]
+        # A parameter named num_warps, or the like, is an option too.
+        body = [f"_hr_options[{p.name!r}] = {p.name}" for p in self._parameters if p.name in COUNTS]
         scope = {"_hr_stream": None, "_hr_by_classes": self, "_hr_parameters": self._parameters}
         return define(self._name, [*heads, "**_hr_options"], [*body, f"return {result}"], scope)
 

@@ -11,7 +11,7 @@ from headrace.ir.plan import LaunchPlan
 from headrace.runtime import knobs
 from headrace.runtime.arrays import EVERYTHING, HOST, view_of
 from headrace.runtime.errors import LaunchError
-from headrace.runtime.launcher import Submission, checked_grid, packing
+from headrace.runtime.launcher import Submission, packing
 from headrace.runtime.plans import Encoder
 
 
@@ -24,6 +24,7 @@ class _Region(NamedTuple):
 
 class _HostEngine:
     place = HOST
+    multiprocessors = 2  # few, so that the blocks of a persistent kernel each run several programs
 
     def __init__(self, plan: LaunchPlan, names: Sequence[str]) -> None:
         """`names` are those of the plan's parameters."""
@@ -38,9 +39,11 @@ class _HostEngine:
 
         return encode_tensor_map
 
-    def _submission(self, values: Sequence[str], arrays: Sequence[str], scope: dict[str, Any]) -> Submission:
-        line = f"run(checked_grid(name, grid), [{', '.join(values)}], memory([{', '.join(arrays)}]))"
-        return Submission([line], scope | {"checked_grid": checked_grid, "memory": self._memory})
+    def _submission(
+        self, blocks: Sequence[str], values: Sequence[str], arrays: Sequence[str], scope: dict[str, Any]
+    ) -> Submission:
+        run = f"run(({', '.join(blocks)}), [{', '.join(values)}], memory([{', '.join(arrays)}]))"
+        return Submission(["x, y, z = checked_grid(name, grid)", run], scope | {"memory": self._memory})
 
     def _memory(self, arrays: Sequence[Any]) -> list[_Region]:
         """All that the kernel may touch. Arrays that overlap become one region."""
@@ -67,20 +70,20 @@ class Simulator(_HostEngine):
         super().__init__(plan, names)
         self._program, self._allocation = simulate.load(ptx), simulate.Allocation
 
-    def submit(self, values: Sequence[str], arrays: Sequence[str]) -> Submission:
+    def submit(self, blocks: Sequence[str], values: Sequence[str], arrays: Sequence[str]) -> Submission:
         plan = self.plan
         formats, expressions, scope = packing(plan, values)
 
         def run(grid: tuple[int, int, int], params: Sequence[Any], memory: Sequence[_Region]) -> None:
             self._program.launch(
-                (grid[0] * plan.cluster, *grid[1:]),
+                grid,
                 [struct.pack(format, param) for format, param in zip(formats, params, strict=True)],
                 [self._allocation(*region) for region in memory],
                 threads=plan.threads,
                 shared_bytes=plan.shared_bytes,
             )
 
-        return self._submission(expressions, arrays, scope | {"run": run})
+        return self._submission(blocks, expressions, arrays, scope | {"run": run})
 
 
 class Interpreter(_HostEngine):
@@ -89,13 +92,13 @@ class Interpreter(_HostEngine):
         super().__init__(LaunchPlan(kernel.name, dtypes, 0, 0), [param.name for param in kernel.params])
         self._kernel = kernel
 
-    def submit(self, values: Sequence[str], arrays: Sequence[str]) -> Submission:
+    def submit(self, blocks: Sequence[str], values: Sequence[str], arrays: Sequence[str]) -> Submission:
         from headrace.interpret import interpret
 
         def run(grid: tuple[int, int, int], params: Sequence[Any], memory: Sequence[_Region]) -> None:
             interpret(self._kernel, grid, params, memory, library=_library, check_promises=knobs.runtime.check_promises)
 
-        return self._submission(values, arrays, {"run": run})
+        return self._submission(blocks, values, arrays, {"run": run})
 
 
 def _library(*function: Any) -> Any:

@@ -113,9 +113,12 @@ class JITFunction(JitSource, KernelInterface[T]):
         if not warmup:
             return self._dispatcher.launch(grid, *args, **kwargs)
         kernel, where = self.specialize(*args, **kwargs)
-        if kernel is not None:
-            with users_frames_only:
-                _ = kernel.build() if where.interpreted else kernel.binary if where.device else kernel.code
+        if kernel is None:
+            return None
+        with users_frames_only:
+            if where.device:
+                return kernel.vetted()
+            _ = kernel.build() if where.interpreted else kernel.code
         return kernel
 
     def specialize(self, /, *args: Any, **kwargs: Any) -> tuple[CompiledKernel | None, Placement]:

@@ -23,6 +23,9 @@ from headrace.runtime.placement import Placement
 from headrace.runtime.source import ASTSource
 from headrace.targets import Target, target_named
 
+_RETREATS = {"overlap_dots": "overlap of dots", "specialize": "warp specialisation"}  # options, in the order given up
+_HARMLESS_SPILL_BYTES = 64
+
 
 @dataclass(frozen=True)
 class GPUTarget:
@@ -115,6 +118,9 @@ class CompiledKernel:
         self._launchers: dict[object, Launcher] = _Unshared()
         self._variants: dict[frozenset[Guard], CompiledKernel] = _Unshared()
         self._tile: ir.Kernel | None = None
+        self._is_vetted = False
+        self._plainer: CompiledKernel | None = None
+        self._retreat: tuple[ir.Remark, ...] = ()
 
     def __repr__(self) -> str:
         return f"<CompiledKernel {self.src.name} for {self.target.name}>"
@@ -154,19 +160,45 @@ class CompiledKernel:
             self._binary = code.cached_binary(self.code.texts["ptx"], self.target, self.options.enable_fp_fusion)
         return self._binary
 
-    def finish(self) -> None:
+    def finished(self) -> CompiledKernel:
         """Take every step now, and keep the tile IR: then variants can be made where the Python function is gone."""
         self._tile = self.build()
-        _ = self.binary
+        return self.vetted()
 
     def variant(self, failed: frozenset[Guard]) -> CompiledKernel:
         """The same kernel, compiled without relying on these guards."""
         if failed & self.refused:
             raise ir.InvalidIR(f"the plan of {self.src.name} relies on guards that were refused: {failed}")
         if failed not in self._variants:
-            twin = CompiledKernel(self.src, self.target, self.options, self.refused | failed)
-            twin._tile, self._variants[failed] = self._tile, twin
+            self._variants[failed] = self._twin(self.options, self.refused | failed)
         return self._variants[failed]
+
+    def _twin(self, options: LaunchOptions, refused: frozenset[Guard]) -> CompiledKernel:
+        twin = CompiledKernel(self.src, self.target, options, refused)
+        twin._tile = self._tile
+        return twin
+
+    def vetted(self, prepare: Callable[[CompiledKernel], object] = bool) -> CompiledKernel:
+        """The kernel to load on a GPU: a plainer one, if the compiler's ambition has not survived the assembler.
+
+        `prepare` is given each candidate first.
+        """
+        if not self._is_vetted:
+            prepare(self)
+            tried = {"": self}
+            if self.plan.ambitious and _trouble(self.binary):
+                for switch in (switch for switch in _RETREATS if getattr(self.options, switch)):
+                    tried[switch] = self._twin(dataclasses.replace(self.options, **{switch: False}), self.refused)
+                    prepare(tried[switch])
+                    if not _trouble(tried[switch].binary):
+                        break
+            switch = min(tried, key=lambda s: (bool(_trouble(tried[s].binary)), tried[s].binary.spill_bytes))
+            best = tried[switch]
+            if switch:
+                self._plainer = best
+                best._retreat = (ir.Remark("missed", _RETREATS[switch], f"with it, {_trouble(self.binary)}"),)
+            self._is_vetted = best._is_vetted = True
+        return self._plainer or self
 
     # What it says of itself.
 
@@ -176,7 +208,7 @@ class CompiledKernel:
 
     @property
     def remarks(self) -> tuple[ir.Remark, ...]:
-        return self.code.remarks
+        return self.code.remarks + self._retreat
 
     @property
     def asm(self) -> Mapping[str, Any]:
@@ -211,6 +243,8 @@ class CompiledKernel:
     # Launching.
 
     def launcher(self, where: Placement, idle: tuple[int, ...] = ()) -> Launcher:
+        if where.device and self.vetted() is not self:
+            return self.vetted().launcher(where, idle)
         key = where.device, where.interpreted, idle, cuda.stream_finder()
         if key not in self._launchers:
             self._launchers[key] = launcher.generate(
@@ -312,6 +346,13 @@ class CompiledKernel:
         return self.with_hooks(self.launcher(where), where, args)
 
 
+def _trouble(binary: Binary) -> str:
+    """What the assembler has had to do that will cost much time, if anything."""
+    if any("serialized" in note for note in binary.notes):
+        return "the assembler makes each dot wait for the last"
+    return f"{binary.spill_bytes} bytes of registers spill" if binary.spill_bytes > _HARMLESS_SPILL_BYTES else ""
+
+
 def _declaration(argument: Argument) -> Declared:
     if isinstance(argument, Aggregate):
         return tuple(map(_declaration, argument.items))
@@ -341,9 +382,8 @@ def compile(
     # Inductor says so in a kernel's decorator when C++ of its own will launch the binary, knowing nothing of our plan.
     is_exported = any("'store_cubin': True" in line for line in src.fn.raw_src)
     chosen = LaunchOptions.parse(given | {"guards": False} if is_exported else given, strict=False)
-    kernel = CompiledKernel(src, target_for(target), chosen)
     with users_frames_only:
-        kernel.finish()
+        kernel = CompiledKernel(src, target_for(target), chosen).finished()
     plan = kernel.plan
     if is_exported and (plan.tensor_maps or plan.scratch_bytes or plan.threads != 32 * chosen.num_warps):
         raise LaunchError(f"{src.name} needs Headrace's launcher, so it cannot go into Inductor's C++ wrapper")

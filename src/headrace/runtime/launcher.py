@@ -25,7 +25,7 @@ from headrace.ir.plan import Addressable, Disjoint, Guard, LaunchPlan, Within
 from headrace.runtime import cuda, scratch
 from headrace.runtime.arrays import reach
 from headrace.runtime.errors import ArgumentTypeError, LaunchError
-from headrace.runtime.plans import EncodedMaps, Encoder, Memo, Verdicts
+from headrace.runtime.plans import EncodedMaps, Encoder, Memo, Verdicts, inputs
 
 Launcher = Callable[..., Any]
 """Takes a grid, a stream or None, and the slots of a `Binding`."""
@@ -48,7 +48,7 @@ def define(name: str, parameters: Sequence[str], body: Sequence[str], scope: Map
 
 @dataclass(frozen=True)
 class Submission:
-    """The end of a launcher. Its lines see `x`, `y`, `z` and `stream`."""
+    """The end of a launcher. Its lines see `name`, `grid` and `stream`."""
 
     lines: Sequence[str]
     scope: Mapping[str, Any]
@@ -59,13 +59,14 @@ class Engine(Protocol):
 
     plan: LaunchPlan
     place: int
+    multiprocessors: int
     current_stream: Callable[[int], int]
 
     @property
     def encode_tensor_map(self) -> Encoder: ...
 
-    def submit(self, values: Sequence[str], arrays: Sequence[str]) -> Submission:
-        """`values` are the expressions for the entry point's parameters; `arrays` for the owners of its pointers."""
+    def submit(self, blocks: Sequence[str], values: Sequence[str], arrays: Sequence[str]) -> Submission:
+        """Given expressions for the grid of blocks, the entry point's parameters, and the owners of its pointers."""
 
 
 def generate(
@@ -93,23 +94,46 @@ def generate(
         body.append(f"map{i} = maps{i}[{_key(maps)}]")
         values.append(f"map{i}")
     if plan.guards:
-        compared = {i for guard in plan.guards if isinstance(guard, Disjoint) for i in (guard.first, guard.second)}
-        body += [f"start{i}, end{i} = reach(array{i})" for i in sorted(compared)]
-        ranges = [guard for guard in plan.guards if isinstance(guard, Within)]
-        others = [guard for guard in plan.guards if not isinstance(guard, Within)]
-        verdicts = scope["verdicts"] = Verdicts(ranges)
-        conditions = [_condition(guard, plan) for guard in others] + [f"*verdicts[{_key(verdicts)}]"] * bool(ranges)
-        body.append(f"held = ({', '.join(conditions)},)" if others else f"held = verdicts[{_key(verdicts)}]")
+        body += _guard_lines(plan, pointers, variant, scope)
         body.append(f"if False in held: return variants[held](grid, stream, {', '.join(slots)})")
-        scope["variants"] = _Variants([*others, *ranges], variant)
     body.append(f"if stream is None: stream = current_stream({engine.place})")
+    blocks = ["x", "y", "z"]
+    if plan.resident:
+        most = max(plan.resident * engine.multiprocessors // plan.cluster, 1)
+        body.append(f"if (programs := x * y * z) > {most:d}: programs = {most:d}")
+        blocks = ["programs", "1", "1"]
+    if plan.cluster > 1:
+        blocks[0] += f" * {plan.cluster:d}"
     if plan.scratch_bytes:
-        size = f"int(x * y * z) * {plan.cluster * plan.scratch_bytes}"
+        size = f"int({' * '.join(blocks)}) * {plan.scratch_bytes:d}"
         body.append(f"checked_grid(name, grid); spare, address = allocate(name, {size}, stream, {engine.place})")
         scope["allocate"], values, arrays = scratch.allocate, [*values, "address"], [*arrays, "spare"]
-    submission = engine.submit(values, arrays)
+    submission = engine.submit(blocks, values + ["x", "y", "z"] * bool(plan.resident), arrays)
     body += [*submission.lines, "return result"]
     return define(name, ["grid", "stream", *slots], body, {**scope, **submission.scope})
+
+
+def _guard_lines(
+    plan: LaunchPlan, pointers: Sequence[int], variant: Callable[[frozenset[Guard]], Launcher], scope: dict[str, Any]
+) -> list[str]:
+    """Lines that set `held`, by which `variants` is keyed."""
+    simple = [guard for guard in plan.guards if not isinstance(guard, Within)]
+    compared = {i for guard in simple if isinstance(guard, Disjoint) for i in (guard.first, guard.second)}
+    order: list[Guard] = [*simple]
+    conditions = [_condition(guard, plan) for guard in simple]
+    # Addresses change far more often than sizes do, so the guards on each are remembered apart.
+    ranges: dict[bool, list[Within]] = {}
+    for guard in plan.guards:
+        if isinstance(guard, Within):
+            on_address = any(kind == "param" and i in pointers for kind, i in inputs(guard.expression))
+            ranges.setdefault(on_address, []).append(guard)
+    for i, guards in enumerate(ranges.values()):
+        verdicts = scope[f"verdicts{i}"] = Verdicts(guards)
+        conditions.append(f"*verdicts{i}[{_key(verdicts)}]")
+        order += guards
+    scope["variants"] = _Variants(order, variant)
+    held = conditions[0][1:] if len(ranges) == 1 and not simple else f"({', '.join(conditions)},)"
+    return [*(f"start{i}, end{i} = reach(array{i})" for i in sorted(compared)), f"held = {held}"]
 
 
 def _key(memo: Memo[Any]) -> str:
@@ -159,6 +183,7 @@ def packing(plan: LaunchPlan, values: Sequence[str]) -> tuple[list[str], list[st
         else:
             formats.append("Q" if dtype.startswith("*") else _FORMATS[dtype])
     formats += [f"{cuda.TENSOR_MAP_BYTES}s"] * len(plan.tensor_maps) + ["Q"] * bool(plan.scratch_bytes)
+    formats += ["I"] * 3 * bool(plan.resident)
     return formats, expressions, {"narrow": _narrow}
 
 
@@ -178,14 +203,14 @@ class Gpu:
         self, device: cuda.Device, function: int, plan: LaunchPlan, cooperative: bool, dependent: bool
     ) -> None:
         self.plan, self.place, self.current_stream = plan, device.index, cuda.stream_finder()
-        self.encode_tensor_map = device.encode_tensor_map
+        self.encode_tensor_map, self.multiprocessors = device.encode_tensor_map, device.multiprocessors
         self._device, self._function = device, ctypes.c_void_p(function)
         self._attributes = cuda.launch_attributes(cooperative, dependent)
 
-    def submit(self, values: Sequence[str], arrays: Sequence[str]) -> Submission:
+    def submit(self, blocks: Sequence[str], values: Sequence[str], arrays: Sequence[str]) -> Submission:
         plan, driver, (attributes, count) = self.plan, self._device.driver, self._attributes
         formats, expressions, scope = packing(plan, values)
-        config = ["x" if plan.cluster == 1 else f"x * {plan.cluster:d}", "y", "z", plan.threads, 1, 1]
+        config = [*blocks, plan.threads, 1, 1]
         config += [plan.shared_bytes, "stream", ctypes.addressof(attributes) if count else 0, count]
         call = "launch(buffer, function, pointers, None)"
         if len(driver.devices) > 1:

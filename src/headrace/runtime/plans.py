@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from math import gcd
 from typing import Any, Generic, TypeVar
 
 from headrace import ir
-from headrace.ir.intervals import Interval, bounds
+from headrace.ir.intervals import bounds, limits
 from headrace.ir.plan import Expression, TensorMap, Within
+from headrace.runtime.cuda import TENSOR_MAP_BYTES
 from headrace.runtime.descriptor import ALIGNMENT
 from headrace.runtime.errors import BrokenRule
 
@@ -23,31 +26,73 @@ _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
 _MAX_EXTENT, _MAX_PITCH, _MAX_BOX = 1 << 32, (1 << 40) - 1, 256
 _REMEMBERED = 1024
+_INFIX = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "min": "min({}, {})", "max": "max({}, {})"}
+_FORMULAS = {**_INFIX, "div": "quotient({}, {})", "rem": "remainder({}, {})", "cast": "{}"}
 
 
-def _inputs(expression: Expression) -> Iterator[tuple[str, int]]:
+def inputs(expression: Expression) -> Iterator[tuple[str, int]]:
+    """The parameters and axes of the grid that an expression depends on."""
     if expression[0] in ("param", "grid", "program"):
         yield "param" if expression[0] == "param" else "grid", expression[1]
     for operand in expression[2:]:
-        yield from _inputs(operand)
+        yield from inputs(operand)
+
+
+def _quotient(left: int, right: int) -> int:
+    return left // right if (left < 0) == (right < 0) else -(-left // right)
+
+
+def _remainder(left: int, right: int) -> int:
+    return left - _quotient(left, right) * right
+
+
+def _formula(expression: Expression) -> str:
+    """Python for an expression that has one value in a launch. Raises KeyError for any other."""
+    match expression:
+        case ("constant", value):
+            return f"({value:d})"
+        case ("param" | "grid" as kind, index):
+            return f"{kind}{index:d}"
+    formula, (_, dtype, *operands) = _FORMULAS[expression[0]], expression
+    least, most = limits(ir.dtype_named(dtype))
+    return f"((({formula.format(*map(_formula, operands))}) - {least} & {most - least}) + {least})"
 
 
 class Memo(dict[tuple[Any, ...], T], Generic[T]):
-    """Something that is worked out from expressions, for each tuple of values of their `inputs`."""
+    """Something that is worked out from the bounds of expressions, for each tuple of values of their `inputs`.
 
-    def __init__(self, expressions: Iterable[Expression]) -> None:
-        self.inputs = sorted({leaf for expression in expressions for leaf in _inputs(expression)})
+    Programs keep allocating tensors, so misses are common: expressions are compiled, unless they range over values.
+    """
+
+    def __init__(self, expressions: Sequence[Expression]) -> None:
+        self._expressions = expressions
+        self.inputs = sorted({leaf for expression in expressions for leaf in inputs(expression)})
+        self._exactly: Callable[..., Sequence[int]] | None = None
+        with suppress(KeyError):
+            names = ", ".join(f"{kind}{index:d}" for kind, index in self.inputs)
+            source = f"lambda {names}: [{', '.join(map(_formula, expressions))}]"
+            self._exactly = eval(source, {"quotient": _quotient, "remainder": _remainder})
 
     def __missing__(self, values: tuple[Any, ...]) -> T:
-        known: dict[str, Any] = {"param": {}, "grid": {}}
-        for (kind, index), value in zip(self.inputs, values, strict=True):
-            known[kind][index] = operator.index(value)
         if len(self) >= _REMEMBERED:
             self.clear()
-        result = self[values] = self.work_out(lambda expression: bounds(expression, known["param"], known["grid"]))
+        result = self[values] = self.work_out(*self._bounds(*map(operator.index, values)))
         return result
 
-    def work_out(self, interval: Callable[[Expression], Interval]) -> T:
+    def _bounds(self, *values: int) -> tuple[Sequence[int], Sequence[int]]:
+        try:
+            if self._exactly:
+                found = self._exactly(*values)
+                return found, found
+        except ZeroDivisionError:  # on a path that may not be taken: the quotient could be anything
+            pass
+        known: dict[str, Any] = {"param": {}, "grid": {}}
+        for (kind, index), value in zip(self.inputs, values, strict=True):
+            known[kind][index] = value
+        intervals = [bounds(expression, known["param"], known["grid"]) for expression in self._expressions]
+        return [low for low, _ in intervals], [high for _, high in intervals]
+
+    def work_out(self, lows: Sequence[int], highs: Sequence[int]) -> T:
         raise NotImplementedError
 
 
@@ -55,12 +100,12 @@ class Verdicts(Memo[tuple[bool, ...]]):
     """Whether each of some guards holds."""
 
     def __init__(self, guards: Sequence[Within]) -> None:
-        super().__init__(guard.expression for guard in guards)
-        self._guards = guards
+        super().__init__([guard.expression for guard in guards])
+        self.guards = guards
 
-    def work_out(self, interval: Callable[[Expression], Interval]) -> tuple[bool, ...]:
-        found = ((guard, *interval(guard.expression)) for guard in self._guards)
-        return tuple(guard.low <= low and high <= guard.high for guard, low, high in found)
+    def work_out(self, lows: Sequence[int], highs: Sequence[int]) -> tuple[bool, ...]:
+        found = zip(self.guards, lows, highs, strict=True)
+        return tuple([guard.low <= low and high <= guard.high for guard, low, high in found])
 
 
 class EncodedMaps(Memo[bytes | None]):
@@ -69,24 +114,30 @@ class EncodedMaps(Memo[bytes | None]):
     def __init__(self, kernel: str, tensor_map: TensorMap, encode: Encoder, guarded: bool) -> None:
         super().__init__([tensor_map.base, *tensor_map.extents, *tensor_map.strides])
         self._kernel, self._map, self._encode, self._guarded = kernel, tensor_map, encode, guarded
+        self._itemsize = ir.dtype_named(tensor_map.dtype).itemsize
+        self._dtype = _DATA_TYPES.get(tensor_map.dtype, _UNSIGNED_TYPES[self._itemsize])
+        self._format = tensor_map.box[::-1], _SWIZZLES[tensor_map.swizzle], tensor_map.pad_nan
 
-    def work_out(self, interval: Callable[[Expression], Interval]) -> bytes | None:
-        plan, itemsize = self._map, ir.dtype_named(self._map.dtype).itemsize
-        base, _ = interval(plan.base)
-        extents = [interval(extent)[0] for extent in plan.extents]
-        *pitches, last = (interval(stride)[0] * itemsize for stride in plan.strides)
-        fits = all(0 < n <= _MAX_EXTENT for n in extents) and all(0 <= pitch <= _MAX_PITCH for pitch in pitches)
-        if self._guarded and not (fits and base and all(pitches)):
+    def work_out(self, lows: Sequence[int], highs: Sequence[int]) -> bytes | None:
+        plan, rank = self._map, len(self._map.box)
+        base, extents = lows[0], lows[1 : rank + 1]
+        pitches = [stride * self._itemsize for stride in lows[rank + 1 : -1]]
+        narrowest, widest = (min(pitches), max(pitches)) if pitches else (1, 1)
+        fits = min(extents) > 0 and max(extents) <= _MAX_EXTENT and narrowest >= 0 and widest <= _MAX_PITCH
+        if self._guarded and not (fits and base and narrowest):
             return None
-        self._require(base % ALIGNMENT == 0, f"base must be 16-byte aligned, but its address is {base:#x}")
-        self._require(last == itemsize, f"the last dimension must be contiguous, but its stride is {last} bytes")
-        aligned = all(pitch % ALIGNMENT == 0 for pitch in pitches)
-        self._require(aligned, f"strides must be 16-byte aligned, but in bytes they are {pitches}")
-        self._require(max(plan.box) <= _MAX_BOX, f"no side of a box may exceed {_MAX_BOX}, but it is {list(plan.box)}")
-        self._require(fits, f"extents {extents} must be from 1 to 2**32, and strides {pitches} from 0 to 2**40 bytes")
-        code, swizzle = _DATA_TYPES.get(plan.dtype, _UNSIGNED_TYPES[itemsize]), _SWIZZLES[plan.swizzle]
-        return self._encode(code, base, extents[::-1], pitches[::-1], plan.box[::-1], swizzle, plan.pad_nan)
-
-    def _require(self, condition: bool, rule: str) -> None:
-        if not condition:
-            raise BrokenRule(f"{self._kernel}: the descriptor of {self._map.name}: {rule}")
+        if base % ALIGNMENT:
+            rule = f"base must be 16-byte aligned, but its address is {base:#x}"
+        elif gcd(*pitches) % ALIGNMENT:
+            rule = f"strides must be 16-byte aligned, but in bytes they are {pitches}"
+        elif lows[-1] != 1:
+            rule = f"the last dimension must be contiguous, but its stride is {lows[-1]}"
+        elif max(plan.box) > _MAX_BOX:
+            rule = f"no side of a box may exceed {_MAX_BOX}, but it is {list(plan.box)}"
+        elif not fits:
+            rule = f"extents {extents} must be from 1 to 2**32, and strides {pitches} from 0 to 2**40 bytes"
+        else:
+            return self._encode(self._dtype, base, extents[::-1], pitches[::-1], *self._format)
+        if plan.inferred:  # a guard of its own fails, so this is never launched
+            return bytes(TENSOR_MAP_BYTES)
+        raise BrokenRule(f"{self._kernel}: the descriptor of {plan.name}: {rule}")

@@ -251,8 +251,7 @@ def get_dram_gbps(device: int | None = None) -> float:
 
 
 def _tflops(products_per_cycle: float, clock_rate: float, device: int | None) -> float:
-    multiprocessors = cuda.device(device).attribute(cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
-    return 2 * products_per_cycle * multiprocessors * clock_rate * 1e-9
+    return 2 * products_per_cycle * cuda.device(device).multiprocessors * clock_rate * 1e-9
 
 
 def get_max_tensorcore_tflops(dtype: Any, clock_rate: float, device: int | None = None) -> float:

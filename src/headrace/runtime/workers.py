@@ -41,10 +41,13 @@ def _cores() -> int:
 
 
 def _compile(kernel: CompiledKernel, elsewhere: bool) -> None:
+    def prepare(candidate: CompiledKernel) -> None:
+        if elsewhere and candidate.is_portable and code.stored_code(candidate.hash) is None:
+            job = candidate.build(), candidate.target, candidate.options, candidate.refused
+            _delegate(knobs.cache.dir, candidate.hash, *job)
+
     with contextlib.suppress(HeadraceError):
-        if elsewhere and kernel.is_portable and code.stored_code(kernel.hash) is None:
-            _delegate(knobs.cache.dir, kernel.hash, kernel.build(), kernel.target, kernel.options, kernel.refused)
-        _ = kernel.binary
+        kernel.vetted(prepare)
 
 
 def _delegate(*job: Any) -> None:
