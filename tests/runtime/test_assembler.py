@@ -8,11 +8,16 @@ def module(body):
     return f".version 8.7\n.target sm_90a\n.address_size 64\n.visible .entry k(.param .u64 p)\n{{\n{body}\nret;\n}}\n"
 
 
-def test_the_report_is_read():
-    loads = "".join(f"ld.volatile.global.b32 r{i}, [a+{4 * i}];\n" for i in range(300))
-    stores = "".join(f"st.volatile.global.b32 [a], r{i};\n" for i in reversed(range(300)))
-    binary = assemble(module(f".reg .b32 r<300>; .reg .b64 a; ld.param.u64 a, [p];\n{loads}{stores}"), SM90)
-    assert binary.registers == 255 and binary.spill_bytes >= 45 * 4 and binary.notes == ()
+def hoarder(values):
+    loads = "".join(f"ld.volatile.global.b32 r{i}, [a+{4 * i}];\n" for i in range(values))
+    stores = "".join(f"st.volatile.global.b32 [a], r{i};\n" for i in reversed(range(values)))
+    return module(f".reg .b32 r<{values}>; .reg .b64 a; ld.param.u64 a, [p];\n{loads}{stores}")
+
+
+@pytest.mark.parametrize("values", [300, 1000])
+def test_a_kernel_that_must_spill_still_gets_every_register(values):
+    binary = assemble(hoarder(values).replace("{", ".reqntid 64 {", 1), SM90)
+    assert binary.registers == 255 and binary.spill_bytes >= (values - 255) * 4 and binary.notes == ()
 
 
 def test_warnings_about_speed_are_kept():

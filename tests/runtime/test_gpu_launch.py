@@ -193,9 +193,8 @@ def test_an_ambitious_kernel_that_spills_gives_way_to_a_plainer_one(
     planner.fields, assemble, reports = {"ambitious": True}, code.cached_binary, iter(spills)
     monkeypatch.setattr(code, "cached_binary", lambda *job: replace(assemble(*job), spill_bytes=next(reports)))
     ran = kernel[(1,)](x)
-    assert [name for name in ("overlap_dots", "specialize") if not getattr(ran.options, name)] == [given_up] * bool(
-        given_up
-    )
+    off = [name for name in ("overlap_dots", "specialize") if not getattr(ran.options, name)]
+    assert off == [given_up] * bool(given_up)
     assert len(ran.remarks) == bool(given_up) and len(gpu.functions) == 1
     assert kernel[(1,)](x) is ran is kernel.warmup(x, grid=(1,))
 

@@ -188,7 +188,7 @@ class CompiledKernel:
             tried = {"": self}
             if self.plan.ambitious and _trouble(self.binary):
                 for switch in (switch for switch in _RETREATS if getattr(self.options, switch)):
-                    tried[switch] = self._twin(dataclasses.replace(self.options, **{switch: False}), self.refused)
+                    tried[switch] = self._twin(LaunchOptions(**vars(self.options) | {switch: False}), self.refused)
                     prepare(tried[switch])
                     if not _trouble(tried[switch].binary):
                         break

@@ -15,6 +15,8 @@ from headrace.ir import HeadraceError
 from headrace.targets import Target
 
 _QUOTED_ERRORS = 8
+_REGISTERS_AT_FULL_OCCUPANCY = 32
+_HEAVY_SPILL_BYTES = 256
 
 
 class AssemblerError(HeadraceError):
@@ -53,6 +55,14 @@ def identity() -> str:
 
 def assemble(ptx: str, target: Target, *, fp_fusion: bool = True) -> Binary:
     flags = ["-v", "-lineinfo", f"-arch={target.assembler_name}", *([] if fp_fusion else ["--fmad=false"])]
+    binary = _run(ptx, flags)
+    # When spills cannot be avoided, ptxas may stop trying and aim for full occupancy, which multiplies them.
+    if binary.registers <= _REGISTERS_AT_FULL_OCCUPANCY and binary.spill_bytes > _HEAVY_SPILL_BYTES:
+        return _run(ptx, [*flags, "--minnctapersm=1"])
+    return binary
+
+
+def _run(ptx: str, flags: list[str]) -> Binary:
     try:
         with tempfile.TemporaryDirectory(prefix="headrace-") as folder:
             Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
