@@ -14,13 +14,6 @@ from headrace import ir
 from headrace.interpret import arithmetic
 
 
-@pytest.fixture(scope="module", params=["sm_90", "sm_80", "gpu"])
-def compiled(request):
-    if request.param == "gpu" and not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("there is no GPU")
-    return request.param
-
-
 @settings(
     max_examples=30,
     derandomize=True,

@@ -5,14 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from headrace import ir
-from headrace.analysis import Guards, LaunchExpressions
+from headrace.analysis import Alignment, Guards, LaunchExpressions
 from headrace.ir import I32, I64, Builder, Kernel, Op, Remarks, Shape, Value
-from headrace.ir.plan import Addressable
+from headrace.ir.plan import Addressable, Within
+from headrace.analysis.launch import unproved, Within
 from headrace.targets import Target
 
 
 def boxes_to_pointers(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
     launch = LaunchExpressions(kernel)
+    alignment = Alignment(kernel, lambda value: not value.dtype.is_signed) if kernel.find(ir.StoreBox) else None
+
+    def has_whole_rows(store: ir.StoreBox) -> bool | None:
+        """The engine clips a row only to the next 16 bytes. None if only the running kernel can tell."""
+        extent, unit = store.extents[-1], 16 // store.value.dtype.itemsize
+        is_stride = any(isinstance(stride.op, ir.Cast) and stride.op.source is extent for stride in store.strides[:-1])
+        if is_stride or (alignment and alignment[extent][0].multiple >= unit):
+            return True
+        if ir.constant_of(extent) is not None:
+            return False
+        expression = launch.exact(extent) if guards.checked else None
+        return guards.assume(Within(("rem", "i32", expression, ("constant", unit)), 0, 0)) if expression else None
 
     def obstacle(box: ir.BoxAccess) -> str | None:
         if not target.bulk_copies:
@@ -21,27 +34,56 @@ def boxes_to_pointers(kernel: Kernel, target: Target, guards: Guards, remarks: R
             return f"the copy engine of {target.name} cannot gather or scatter rows"
         if isinstance(box, ir.StoreBox) and box.reduce and not _engine_reduces(box.reduce, box.value.dtype):
             return f"the copy engine cannot {box.reduce} {box.value.dtype}"
+        if isinstance(box, ir.StoreBox) and (extent := launch.exact(box.extents[-1])):
+            needed = unproved([Within(("rem", "i64", extent, ("constant", 16 // box.value.dtype.itemsize)), 0, 0)])
+            if needed is None or not guards.assume(*needed):
+                return "the engine would write on to the next 16 bytes beyond the end of each row"
         on_host = all(launch.exact(value) for value in (box.base, *box.extents, *box.strides))
         if on_host and Addressable() in guards.refused:
             return "an extent or a stride is not positive, or is too large, in this launch"
+        if isinstance(box, ir.StoreBox) and has_whole_rows(box) is False:
+            return "its rows are not a multiple of 16 bytes long, and the copy engine would write past their ends"
         return None
 
     def rule(b: Builder, op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, ir.LoadBox | ir.StoreBox) or not (reason := obstacle(op)):
+        if not isinstance(op, ir.LoadBox | ir.StoreBox):
             return None
-        remarks.missed(op.location, "bulk copy", reason)
-        if isinstance(op, ir.LoadBox):
-            pointer, mask = _pointers(b, op, op.shape)
-            padding = b.constant(float("nan"), op.result.dtype, op.shape) if op.pad_nan else None
-            return [b(ir.Load(pointer, mask, padding))]
-        pointer, mask = _pointers(b, op, op.value.shape)
-        if op.reduce:
-            b.add(ir.Atomic(op.reduce, pointer, op.value, mask, ordering="relaxed"))
-        else:
-            b.add(ir.Store(pointer, op.value, mask))
-        return ()
+        if reason := obstacle(op):
+            remarks.missed(op.location, "bulk copy", reason)
+            return _by_pointers(b, op)
+        if isinstance(op, ir.LoadBox) or launch.exact(op.extents[-1]):
+            return None
+        whole = b.compare("eq", b.binary("and", op.extents[-1], 16 // op.value.dtype.itemsize - 1), 0)
+        return b.branch(whole, lambda: b.add(op).results, lambda: _by_pointers(b, op))
 
     ir.rewrite(kernel.body, rule)
+
+
+def _by_pointers(b: Builder, op: ir.LoadBox | ir.StoreBox) -> Sequence[Value]:
+    if isinstance(op, ir.LoadBox):
+        pointer, mask = _pointers(b, op, op.shape)
+        padding = b.constant(float("nan"), op.result.dtype, op.shape) if op.pad_nan else None
+        return [b(ir.Load(pointer, mask, padding))]
+    pointer, mask = _pointers(b, op, op.value.shape)
+    if op.reduce:
+        b.add(ir.Atomic(op.reduce, pointer, op.value, mask, ordering="relaxed"))
+    else:
+        b.add(ir.Store(pointer, op.value, mask))
+    return ()
+
+
+def _by_pointers(b: Builder, op: ir.LoadBox | ir.StoreBox) -> Sequence[Value]:
+    if isinstance(op, ir.LoadBox):
+        pointer, mask = _pointers(b, op, op.shape)
+        padding = b.constant(float("nan"), op.result.dtype, op.shape) if op.pad_nan else None
+        return [b(ir.Load(pointer, mask, padding))]
+    pointer, mask = _pointers(b, op, op.value.shape)
+    b.add(
+        ir.Atomic(op.reduce, pointer, op.value, mask, ordering="relaxed")
+        if op.reduce
+        else ir.Store(pointer, op.value, mask)
+    )
+    return ()
 
 
 def _engine_reduces(kind: str, dtype: ir.DType) -> bool:

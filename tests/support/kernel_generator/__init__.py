@@ -1,0 +1,63 @@
+"""Writes random kernels whose loops are hard to pipeline, each as a script that checks itself (see differential.py).
+
+Every kernel has just one right answer. All its numbers are whole, and a bound on each is tracked so that none is ever
+rounded, in whatever order it is summed. Programs share memory only through atomics that commute. Each access gets a
+matrix of just the size that it needs, so running ahead of a loop or beyond a mask is out of bounds or reads a NaN.
+
+A kernel is written from its results backwards: a statement asks for a tile of some shape, which is loaded, or reused,
+or made of other tiles. Each kernel draws on only some of the features, so plain ones turn up as well as wild ones.
+"""
+
+import textwrap
+
+from hypothesis import strategies as st
+
+from .accesses import Accesses
+from .control import Control
+from .statements import Statements
+from .tiles import Tiles
+
+_SCRIPT = """\
+import headrace as triton
+import headrace.language as tl
+from differential import Alias, Described, Matrix, compare
+
+
+@triton.jit
+def kernel({parameters}):
+{body}
+
+
+compare(
+    kernel, {programs}, {engine!r}, {options},
+{arguments})
+"""
+
+
+class _Kernel(Control, Statements, Tiles, Accesses):
+    """Each part calls on all the others."""
+
+
+def scripts(engine):
+    """The Hypothesis strategy."""
+    return st.randoms(use_true_random=False).map(lambda rng: write_script(rng, engine))
+
+
+def write_script(rng, engine):
+    kernel = _Kernel(rng)
+    body = textwrap.indent("\n".join(kernel.body()), "    ")
+    options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 1, 2, 3, 4, 5, 6)}
+    if kernel.one_in(4, "hints"):
+        options["num_ctas"] = 2
+    if kernel.one_in(3):
+        options["seed"] = rng.randint(1, 99)
+    if kernel.one_in(8):
+        options["assemble"] = True
+    return _SCRIPT.format(
+        parameters=", ".join(kernel.arguments),
+        body=body,
+        programs=kernel.programs,
+        engine=engine,
+        options=options,
+        arguments="".join(f"    {name}={spec!r},\n" for name, spec in kernel.arguments.items()),
+    )
