@@ -27,9 +27,13 @@ def bounds(expression: Expression, params: Sequence[int], grid: Sequence[int]) -
         case ("program", axis):
             return 0, grid[axis] - 1
     kind, name, *operands = expression
-    dtype = dtype_named(name)
+    return combine(kind, dtype_named(name), *(bounds(operand, params, grid) for operand in operands))
+
+
+def combine(kind: str, dtype: DType, *operands: Interval) -> Interval:
+    """The bounds of one operation, from those of its operands."""
     least, most = limits(dtype)
-    low, high = _unwrapped(kind, *(bounds(operand, params, grid) for operand in operands)) or (least, most)
+    low, high = _unwrapped(kind, *operands) or (least, most)
     if low == high:
         return dtype.wrap(low), dtype.wrap(low)
     return (low, high) if least <= low and high <= most else (least, most)
