@@ -12,10 +12,10 @@ class Bounds(Memo):
 
 def expression(rng, depth):
     if depth == 0:
-        return rng.choice([("param", 0), ("param", 1), ("grid", 2), ("constant", rng.randint(-3, 3))])
+        return rng.choice([("param", 0), ("param", 1), ("grid", 2), ("program", 2), ("constant", rng.randint(-3, 3))])
     dtype = rng.choice([ir.I8, ir.I32, ir.U32, ir.I64, ir.U64]).name
-    kind = rng.choice(["add", "sub", "mul", "div", "rem", "min", "max", "cast"])
-    return kind, dtype, *(expression(rng, rng.randrange(depth)) for _ in range(1 if kind == "cast" else 2))
+    kind = rng.choice(["add", "sub", "mul", "div", "rem", "min", "max", "cast", "either", "index"])
+    return kind, dtype, *(expression(rng, rng.randrange(depth)) for _ in range({"cast": 1, "index": 3}.get(kind, 2)))
 
 
 def test_compiled_expressions_agree_with_the_compilers_own_evaluation():

@@ -24,7 +24,8 @@ from headrace.runtime import knobs
 from headrace.runtime.arguments import CONSTANT, DIVISOR, Binding, Parameter, spell
 from headrace.runtime.arrays import is_torch_tensor
 from headrace.runtime.descriptor import TensorDescriptor
-from headrace.runtime.launcher import Launcher, define
+from headrace.runtime.generated import define
+from headrace.runtime.launcher import Launcher
 from headrace.runtime.options import COUNTS
 
 Resolver = Callable[[Sequence[Any], Mapping[str, Any]], tuple[Launcher, bool]]

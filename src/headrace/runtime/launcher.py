@@ -25,6 +25,7 @@ from headrace.ir.plan import Addressable, Disjoint, Guard, LaunchPlan, Within
 from headrace.runtime import cuda, scratch
 from headrace.runtime.arrays import reach
 from headrace.runtime.errors import ArgumentTypeError, LaunchError
+from headrace.runtime.generated import define
 from headrace.runtime.plans import EncodedMaps, Encoder, Memo, Verdicts, inputs
 
 Launcher = Callable[..., Any]
@@ -34,16 +35,6 @@ _GRID_LIMITS = (1 << 31) - 1, 65535, 65535
 _FORMATS = {"i1": "?", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 _FORMATS |= {"u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
 _SMALL_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
-
-
-def define(name: str, parameters: Sequence[str], body: Sequence[str], scope: Mapping[str, Any]) -> Callable[..., Any]:
-    """Make a function from lines of source. The name is only attached afterwards, so it may be any text."""
-    namespace = dict(scope)
-    source = f"def _hr_function({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in body)
-    exec(compile(source, "<headrace launcher>", "exec"), namespace)
-    function = namespace["_hr_function"]
-    function.__name__ = function.__qualname__ = name
-    return function
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from math import gcd
 from typing import Any, Generic, TypeVar
 
 from headrace import ir
-from headrace.ir.intervals import bounds, limits
+from headrace.ir.intervals import bounds, combine, limits
 from headrace.ir.plan import Expression, TensorMap, Within
 from headrace.runtime.cuda import TENSOR_MAP_BYTES
 from headrace.runtime.descriptor import ALIGNMENT
 from headrace.runtime.errors import BrokenRule
+from headrace.runtime.generated import define
 
 T = TypeVar("T")
+_Bounds = tuple[Sequence[int], Sequence[int]]  # the least value of each expression, and the greatest
 
 Encoder = Callable[[int, int, Sequence[int], Sequence[int], Sequence[int], int, bool], bytes]
 """As `cuda.Device.encode_tensor_map`."""
@@ -46,32 +47,55 @@ def _remainder(left: int, right: int) -> int:
     return left - _quotient(left, right) * right
 
 
-def _formula(expression: Expression) -> str:
-    """Python for an expression that has one value in a launch. Raises KeyError for any other."""
-    match expression:
-        case ("constant", value):
-            return f"({value:d})"
-        case ("param" | "grid" as kind, index):
-            return f"{kind}{index:d}"
-    formula, (_, dtype, *operands) = _FORMULAS[expression[0]], expression
-    least, most = limits(ir.dtype_named(dtype))
-    return f"((({formula.format(*map(_formula, operands))}) - {least} & {most - least}) + {least})"
+class _Evaluator:
+    """Straight-line Python for the bounds of expressions. A part that they have in common is worked out once.
+
+    A part with one value in a launch is an integer, and any other is an interval.
+    """
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._known: dict[Expression, tuple[str, bool]] = {}
+        self._scope: dict[str, Any] = {"quotient": _quotient, "remainder": _remainder, "combine": combine}
+
+    def function(self, parameters: Sequence[str], expressions: Sequence[Expression]) -> Callable[..., _Bounds]:
+        parts = [self._part(expression) for expression in expressions]
+        lows, highs = (", ".join(text if exact else f"{text}[{end}]" for text, exact in parts) for end in (0, 1))
+        return define("bounds", parameters, [*self._lines, f"return [{lows}], [{highs}]"], self._scope)
+
+    def _part(self, expression: Expression) -> tuple[str, bool]:
+        """Its text, and whether it has one value."""
+        match expression:
+            case ("constant", value):
+                return f"({value:d})", True
+            case ("param" | "grid" as kind, index):
+                return f"{kind}{index:d}", True
+            case ("program", axis):
+                return f"(0, grid{axis:d} - 1)", False
+        if expression not in self._known:
+            kind, dtype, parts = expression[0], ir.dtype_named(expression[1]), list(map(self._part, expression[2:]))
+            name, is_exact = f"v{len(self._lines)}", kind in _FORMULAS and all(exact for _, exact in parts)
+            if is_exact:
+                (least, most), value = limits(dtype), _FORMULAS[kind].format(*(text for text, _ in parts))
+                self._lines.append(f"{name} = (({value}) - {least} & {most - least}) + {least}")
+            else:
+                self._scope[f"type_{name}"] = dtype
+                intervals = ", ".join(f"({text}, {text})" if exact else text for text, exact in parts)
+                self._lines.append(f"{name} = combine({kind!r}, type_{name}, {intervals})")
+            self._known[expression] = name, is_exact
+        return self._known[expression]
 
 
 class Memo(dict[tuple[Any, ...], T], Generic[T]):
     """Something that is worked out from the bounds of expressions, for each tuple of values of their `inputs`.
 
-    Programs keep allocating tensors, so misses are common: expressions are compiled, unless they range over values.
+    Programs keep allocating tensors and changing their sizes, so misses are common, and must be cheap too.
     """
 
     def __init__(self, expressions: Sequence[Expression]) -> None:
         self._expressions = expressions
         self.inputs = sorted({leaf for expression in expressions for leaf in inputs(expression)})
-        self._exactly: Callable[..., Sequence[int]] | None = None
-        with suppress(KeyError):
-            names = ", ".join(f"{kind}{index:d}" for kind, index in self.inputs)
-            source = f"lambda {names}: [{', '.join(map(_formula, expressions))}]"
-            self._exactly = eval(source, {"quotient": _quotient, "remainder": _remainder})
+        self._evaluate = _Evaluator().function([f"{kind}{index:d}" for kind, index in self.inputs], expressions)
 
     def __missing__(self, values: tuple[Any, ...]) -> T:
         if len(self) >= _REMEMBERED:
@@ -79,11 +103,9 @@ class Memo(dict[tuple[Any, ...], T], Generic[T]):
         result = self[values] = self.work_out(*self._bounds(*map(operator.index, values)))
         return result
 
-    def _bounds(self, *values: int) -> tuple[Sequence[int], Sequence[int]]:
+    def _bounds(self, *values: int) -> _Bounds:
         try:
-            if self._exactly:
-                found = self._exactly(*values)
-                return found, found
+            return self._evaluate(*values)
         except ZeroDivisionError:  # on a path that may not be taken: the quotient could be anything
             pass
         known: dict[str, Any] = {"param": {}, "grid": {}}
