@@ -77,6 +77,9 @@ class Alignment:
     def __getitem__(self, value: Value) -> Facts:
         return self._facts[value]
 
+    def __contains__(self, value: Value) -> bool:
+        return value in self._facts
+
     def vector(self, access: ir.Access) -> Vector | None:
         """The axis along which `access` is most nearly contiguous, and how wide it can be there."""
         pointer = access.pointer

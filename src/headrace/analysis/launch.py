@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from headrace import ir
 from headrace.analysis.guards import Guards
 from headrace.ir import Kernel, Value
@@ -34,7 +36,8 @@ class LaunchExpressions:
         if not value.dtype.is_signed:
             return True
         expression = self.covering(value)
-        return expression is not None and assume_within(expression, 0, limits(value.dtype)[1], guards)
+        needed = None if expression is None else unproved([Within(expression, 0, limits(value.dtype)[1])])
+        return needed is not None and guards.assume(*needed)
 
     def _sized(self, value: Value, depth: int) -> tuple[Expression, int] | None:
         if value not in self._known:
@@ -85,9 +88,14 @@ def _is_fixed(expression: Expression) -> bool:
     return not _mentions(expression, _VARYING)
 
 
-def assume_within(expression: Expression, low: int, high: int, guards: Guards) -> bool:
-    """Whether `expression` stays within bounds: decided now if the launch makes no difference, and else guarded."""
-    if _mentions(expression, ("param", "grid", "program")):
-        return guards.assume(Within(expression, low, high))
-    least, most = bounds(expression, (), ())
-    return low <= least and most <= high
+def unproved(conditions: Iterable[Within]) -> list[Within] | None:
+    """The conditions that only a launch can decide, or None if another is false whatever the launch."""
+    remaining = []
+    for condition in dict.fromkeys(conditions):
+        if _mentions(condition.expression, ("param", "grid", "program")):
+            remaining.append(condition)
+        else:
+            least, most = bounds(condition.expression, (), ())
+            if least < condition.low or most > condition.high:
+                return None
+    return remaining

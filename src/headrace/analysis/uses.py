@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import cached_property
 
-from headrace.ir import Block, For, If, Op, Value, While
+from headrace.ir import Block, For, If, Op, Permute, Reshape, Value, While
 
 
 def merges(op: Op) -> Iterator[tuple[list[Value], list[Value]]]:
@@ -25,6 +26,7 @@ class Uses:
     """A snapshot: it does not follow changes to the IR."""
 
     def __init__(self, top: Block) -> None:
+        self._top = top
         self.users: dict[Value, list[Op]] = defaultdict(list)  # a value that is yielded is used by the block's owner
         self.inflows: dict[Value, list[Value]] = {}  # for the names that `merges` gives
         self.block: dict[Op | Value, Block] = {}
@@ -58,8 +60,56 @@ class Uses:
         for outer in self.enclosing(op):
             if homes.intersection(outer.regions):
                 break
-            site = site if isinstance(outer, If) else outer
+            site = outer if isinstance(outer, For | While) else site
         return site
+
+    @cached_property
+    def order(self) -> dict[Op, int]:
+        """Every op, numbered as it is written."""
+        return {op: i for i, op in enumerate(self._top.walk())}
+
+    def may_precede(self, first: Op, second: Op) -> bool:
+        """Whether one program may run `first`, and `second` after it."""
+        loops = {
+            op for op in self.enclosing(first) if isinstance(op, While) or (isinstance(op, For) and not op.independent)
+        }
+        return self.order[first] < self.order[second] or not loops.isdisjoint(self.enclosing(second))
+
+    def users_through_views(self, value: Value) -> list[Op]:
+        return [
+            final
+            for user in self.users[value]
+            for final in (self.users_through_views(user.result) if isinstance(user, Permute | Reshape) else [user])
+        ]
+
+    def closure(self, roots: Iterable[Op | Value], stop: Container[Value] = ()) -> set[Op | Value]:
+        """`roots` and all that they need: the ops that compute their operands, and the loops and branches around them."""
+        needed: set[Op | Value] = set()
+        pending = list(roots)
+        while pending:
+            item = pending.pop()
+            if item not in needed:
+                needed.add(item)
+                pending += [] if item in stop else self._needs(item)
+        return needed
+
+    def _needs(self, item: Op | Value) -> list[Op | Value]:
+        needs: list[Op | Value | None] = [self.owner.get(self.block[item])]
+        match item:
+            case Value():
+                needs += [item.op, *self.inflows.get(item, ())]
+            case For():
+                needs += [item.start, item.stop, item.step]
+            case While():
+                needs += item.test.yields
+            case If():
+                needs.append(item.condition)
+            case Op():
+                needs += [*item.operands, *(value for region in item.regions for value in region.yields)]
+        return [need for need in needs if need is not None]
+
+    def innermost_loop(self, op: Op) -> Op | None:
+        return next((outer for outer in self.enclosing(op) if isinstance(outer, For | While)), None)
 
     def loop_depth(self, op: Op) -> int:
         return sum(isinstance(outer, For | While) for outer in self.enclosing(op))

@@ -13,17 +13,36 @@ class Budget:
     stages: int = 64  # the deepest pipeline
     staging_bytes: int | None = None  # for one bulk store
     exchange_bytes: int = 32768  # for one change of layout
+    specialize: bool = True  # a team's rings are never freed, so that nothing else can use their memory
+    tensor_rings: bool = True  # whether what is in tensor memory may have several buffers
+    tensor_factors: bool = True  # whether left operands may be there
+    tensor_memory: bool = True
+
+    def tighter_in_tensor_memory(self) -> Budget:
+        if self.tensor_rings:
+            return replace(self, tensor_rings=False)
+        if self.specialize or self.tensor_factors:
+            return replace(self, specialize=False, tensor_factors=self.specialize and self.tensor_factors)
+        return replace(self, tensor_memory=False)
 
     def tighter(self, kernel: Kernel, deepest: int) -> Budget | None:
         """The next thing to try. Depth matters most to speed, so scratch memory shrinks first at every depth."""
         if self.exchange_bytes > 8192:
             return replace(self, staging_bytes=32768, exchange_bytes=8192)
-        if self.staging_bytes != 16384 and kernel.find(ir.StoreBox):
+        if self.staging_bytes != 16384 and (kernel.find(ir.StoreBox) or kernel.find(ir.Dot)):
             return replace(self, staging_bytes=16384)
         stages = min(self.stages, deepest)
-        return Budget(stages - 1) if stages > 1 else None
+        if self.specialize and stages <= 2:
+            return replace(self.with_roomy_scratch(), stages=Budget.stages, specialize=False)
+        return replace(self.with_roomy_scratch(), stages=stages - 1) if stages > 1 else None
+
+    def with_roomy_scratch(self) -> Budget:
+        return replace(self, staging_bytes=Budget.staging_bytes, exchange_bytes=Budget.exchange_bytes)
 
     def explain(self, kernel: Kernel, deepest: int, remarks: Remarks) -> None:
+        if not self.tensor_rings:
+            instead = "each accumulator has one buffer" if self.tensor_memory else "the sums are kept in registers"
+            remarks.missed(kernel.location, "room in tensor memory", instead, "smaller blocks need fewer columns")
         if self.stages < deepest:
             reason = f"{deepest} stages do not fit in shared memory, so there are {self.stages}"
             remarks.missed(kernel.location, "full depth", reason, "smaller blocks leave room for more")

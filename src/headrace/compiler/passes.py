@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace import ir, optimize, pipeline
 from headrace.analysis import Guards
@@ -12,6 +12,7 @@ from headrace.ir import Kernel, OutOfResources, Remark, Remarks
 from headrace.ir.plan import Guard, LaunchPlan
 from headrace.ir.text import print_kernel
 from headrace.lower import Lowering, lower_kernel
+from headrace.pipeline.columns import TENSOR_MEMORY
 from headrace.targets import Options, Target
 
 
@@ -34,8 +35,10 @@ def compile_kernel(
         budget.explain(kernel, deepest, remarks)
         try:
             return _compile(kernel.clone(), target, options, budget, Guards(refused, options.guards), remarks)
-        except OutOfResources:
-            if (budget := budget.tighter(kernel, deepest)) is None:
+        except OutOfResources as error:
+            if error.name == TENSOR_MEMORY:
+                budget = budget.tighter_in_tensor_memory()
+            elif (budget := budget.tighter(kernel, deepest)) is None:
                 raise
 
 
@@ -45,6 +48,8 @@ def _compile(
     def stages_of(loop: ir.For) -> int:
         return min(options.num_stages if loop.num_stages is None else loop.num_stages, budget.stages)
 
+    target = target if budget.tensor_memory else replace(target, tensor_columns=0)
+    optimize.place_scaled_dots(kernel, target, options.num_warps, remarks)
     optimize.simplify(kernel)
     texts = {"tile": print_kernel(kernel)}
     optimize.boxes_to_pointers(kernel, target, guards, remarks)
@@ -52,26 +57,53 @@ def _compile(
     optimize.fuse_dot_sums(kernel)
     pipeline.hoist_conditional_loads(kernel, stages_of)
     optimize.simplify(kernel)
-    optimize.prove_vectors(kernel, guards, remarks)
+    alignment = optimize.prove_vectors(kernel, guards, remarks)
     warps = optimize.enough_warps(kernel, options.num_warps, target, remarks)
+    optimize.choose_tensor_dots(kernel, target, warps, remarks)
     optimize.choose_dot_units(kernel, target, warps, remarks)
-    optimize.flatten_loops(kernel, remarks)
+    if target.bulk_copies and options.infer_boxes:
+        optimize.infer_boxes(kernel, alignment, guards, remarks)
+    optimize.start_longest_first(kernel, remarks)
     optimize.simplify(kernel)
 
-    maps = pipeline.TensorMaps(guards, remarks)
+    maps, persistent = pipeline.TensorMaps(guards, remarks), False
+    asked = any(loop.warp_specialize for loop in kernel.find(ir.For))
+    if target.warpgroup_dots and budget.specialize:
+        pipeline.choose_producer(kernel, warps, options.specialize, stages_of, guards, remarks)
+    if pipeline.is_partitioned(kernel):
+        if options.overlap_dots:
+            pipeline.overlap_dots(kernel, warps * target.lanes, remarks)
+        persistent = options.persistent and optimize.make_persistent(kernel, guards, remarks)
+        pipeline.split_into_teams(kernel, warps, target, stages_of, maps, remarks)
+        optimize.remove_dead_code(kernel)
+    else:
+        optimize.flatten_loops(kernel, remarks)
+        optimize.simplify(kernel)
+    optimize.restart_accumulators(kernel)
     pipeline.schedule_loops(kernel, stages_of, guards, remarks)
+    pipeline.move_sums_to_tensor_memory(kernel, budget.tensor_factors)
+    if budget.tensor_rings and options.overlap_dots:
+        pipeline.overlap_mmas(kernel, remarks)
+        pipeline.add_tensor_buffers(kernel, remarks)
     texts["scheduled"] = print_kernel(kernel)
     pipeline.make_stores_asynchronous(kernel, maps, budget.staging_bytes, guards, remarks)
     pipeline.make_loads_asynchronous(kernel, maps, remarks)
     optimize.remove_dead_code(kernel)
     pipeline.stage_dot_operands(kernel)
+    pipeline.wait_for_mmas(kernel)
     pipeline.expand_loops(kernel)
-    pipeline.promote_counters(kernel)
     optimize.simplify(kernel)
     optimize.assign_layouts(kernel, target.lanes, warps)
     pipeline.wait_for_dots(kernel)
+    if options.overlap_dots:
+        pipeline.take_turns(kernel)
+    pipeline.promote_counters(kernel)
+    pipeline.assign_columns(kernel, target.tensor_columns)
+    occupancy = pipeline.share_registers(kernel, target)
     texts["expanded"] = print_kernel(kernel)
 
+    if occupancy:
+        warps, options = occupancy.warps, replace(options, maxnreg=occupancy.registers)
     machine = Nvidia(target, options)
     cx = Lowering(kernel, machine, target, warps, remarks)
     cx.exchange_bytes = budget.exchange_bytes
@@ -84,6 +116,8 @@ def _compile(
         tuple(guards.assumed),
         tuple(maps.on_host),
         maps.scratch_bytes,
+        resident=occupancy.resident if occupancy and persistent else 0,
+        ambitious=occupancy is not None and not asked,
     )
     texts[machine.language] = machine.print(lowered.code, plan)
     return Compilation(plan, texts, tuple(remarks.entries))

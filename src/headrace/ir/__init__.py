@@ -18,7 +18,7 @@ from headrace.ir.arithmetic import (
     UnaryKind,
 )
 from headrace.ir.builder import Builder, constant_of
-from headrace.ir.control import Copy, For, If, Promise, While
+from headrace.ir.control import Copy, For, If, Promise, Team, While
 from headrace.ir.core import OPS, Block, Effect, Kernel, Op, Placement, Value
 from headrace.ir.diagnostics import CompileError, HeadraceError, InvalidIR, Location, OutOfResources, Remark, Remarks
 from headrace.ir.memory import (
@@ -37,10 +37,12 @@ from headrace.ir.memory import (
 )
 from headrace.ir.ranges import has_next, has_trips, trip_count
 from headrace.ir.rewrite import Edits, rewrite
+from headrace.ir.scaled import ScaledDot
 from headrace.ir.shared import (
     Advance,
     Alloc,
     AllocSignals,
+    Arrive,
     BuildMap,
     CommitCopies,
     Convert,
@@ -52,7 +54,9 @@ from headrace.ir.shared import (
     HostMap,
     PermuteView,
     ReadShared,
+    Release,
     Slot,
+    Turn,
     WaitCopies,
     WaitDots,
     WaitSignal,
@@ -61,8 +65,21 @@ from headrace.ir.shared import (
     allocation_of,
     buffer_of,
 )
+from headrace.ir.tensor_memory import (
+    AllocTensor,
+    CommitMmas,
+    FreeColumns,
+    Mma,
+    Peek,
+    ReadTensor,
+    ReserveColumns,
+    TensorSlot,
+    WriteTensor,
+    tensor_buffer_of,
+)
 from headrace.ir.tiles import (
     Arange,
+    BlockId,
     Broadcast,
     Combining,
     Constant,
@@ -70,6 +87,7 @@ from headrace.ir.tiles import (
     Gather,
     Histogram,
     Join,
+    NumBlocks,
     NumPrograms,
     Permute,
     ProgramId,
@@ -100,6 +118,7 @@ from headrace.ir.types import (
     Buffer,
     DType,
     Shape,
+    TensorBuffer,
     Tile,
     Type,
     dtype_named,

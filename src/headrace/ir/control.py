@@ -18,7 +18,8 @@ class For(Op):
     """Python's `range`, for a step of either sign; a step of zero makes no trips. The index never overflows.
 
     The body takes the index and the carried values, and yields the next carried values. The attributes are hints,
-    except for `entered`, by which a pass records that there is at least one trip.
+    except for two that passes set: `entered`, if there is at least one trip, and `independent`, if each trip is a whole
+    program, so that none may rely on another's effects.
     """
 
     start: Value
@@ -31,6 +32,7 @@ class For(Op):
     flatten: bool = False
     warp_specialize: bool = False
     entered: bool = False
+    independent: bool = False
 
     @property
     def index(self) -> Value:
@@ -102,3 +104,16 @@ class Promise(Op):
     def infer(self) -> Iterable[Type]:
         self.require(len(self.amounts) == max(len(self.subject.shape), 1), "needs an amount for each axis")
         return ()
+
+
+@op("team", Effect.VISIBLE)
+class Team(Op):
+    """Some of a block's warps run `body` and then end. Teams run side by side, so they are the last ops of a kernel.
+
+    Each thread has `registers`, if that is set. A team's barriers and layouts involve its own warps alone.
+    """
+
+    first_warp: int
+    warps: int
+    body: Block
+    registers: int | None = None

@@ -172,7 +172,7 @@ class AllocSignals(Op):
     signalled: bool = False
 
     def infer(self) -> Iterable[Type]:
-        return (Buffer((self.slots,), U64, Swizzle((0,), 8)),)
+        return (Buffer((1,), U64, Swizzle((0,), 8), self.slots),)
 
 
 @op("expect", Effect.SHARED)

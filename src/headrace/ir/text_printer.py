@@ -13,7 +13,7 @@ from typing import Any
 
 from headrace.ir.core import Block, Kernel, Op, Value
 from headrace.ir.diagnostics import Location
-from headrace.ir.types import Buffer, DType, Tile, dtype_named
+from headrace.ir.types import Buffer, DType, TensorBuffer, Tile, dtype_named
 from headrace.layout import Layout
 
 WORD = r"[^\W\d]\w*"
@@ -141,7 +141,7 @@ class Printer:
                 return item.name
             case Tile():
                 return f"{item.dtype}[{self._literals(item.shape)}]"
-            case Layout() | Buffer():
+            case Layout() | Buffer() | TensorBuffer():
                 return self._alias(item, type(item).__name__.lower())
             case Location():
                 return self._alias(item, f"line{abs(item.line)}.")

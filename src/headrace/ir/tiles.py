@@ -204,6 +204,7 @@ class Dot(Op):
     With `tf32` the low 13 bits of fp32 operands are ignored. `imprecise_run` is how many fp8 products a tensor core may
     add up in its own reduced precision before they join the full sum; None sets no limit. `unit` is the compiler's
     choice of hardware: "warpgroup" reads operands from shared memory, and its result is not there until `wait_dots`.
+    A "tensor" dot becomes an `mma`. With `scales`, one for each operand, `u8` operands are pairs of four-bit floats.
     """
 
     a: Value
@@ -211,9 +212,10 @@ class Dot(Op):
     acc: Value
     tf32: bool = False
     imprecise_run: int | None = None
-    unit: Literal["scalar", "warp", "wave", "warpgroup"] | None = None
+    unit: Literal["scalar", "warp", "wave", "warpgroup", "tensor"] | None = None
     accumulate: Value | None = None  # a scalar; while it is false, `acc` counts as zero
     fragment: Fragment | None = None  # the instruction of a "wave"
+    scales: tuple[Value, ...] = ()
 
     def infer(self) -> Iterable[Type]:
         a, b = self.a.shape, self.b.shape

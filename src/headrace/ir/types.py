@@ -7,7 +7,7 @@ from functools import cache
 from math import prod
 from typing import Literal
 
-from headrace.layout import Swizzle
+from headrace.layout import Swizzle, axis_bits
 
 Shape = tuple[int, ...]
 
@@ -105,4 +105,38 @@ class Buffer:
         return max(prod(self.shape) * self.dtype.itemsize, self.swizzle.alignment)
 
 
-Type = Tile | Buffer
+@dataclass(frozen=True, slots=True)
+class TensorBuffer:
+    """A matrix in tensor memory, which has 128 lanes of 32-bit columns, or a ring of that many `slots`.
+
+    Sums and factors have a row to a lane; 64 rows take half of each warp's lanes, and further rows further columns.
+    Scales have 32 rows to a column and four groups to a word, and each warp's lanes hold a copy of them all.
+    """
+
+    shape: Shape
+    dtype: DType
+    holds: Literal["sums", "factors", "scales"]
+    slots: int | None = None
+
+    @property
+    def offsets(self) -> dict[int, int]:
+        """The place of each index bit, in bytes: four times an address, which is `lane << 16 | column`."""
+        rows, columns = axis_bits(self.shape, 0), axis_bits(self.shape, 1)
+        if self.holds == "scales":
+            lanes, along = rows[:5], (*(*columns, 0, 0)[:2], *rows[5:], *(0,) * (7 - len(rows)), *columns[2:])
+        else:
+            lanes, along = (*rows[:4], 0, *rows[4:]) if len(rows) == 6 else rows[:7], (*columns, *rows[7:])
+        places = {bit: 4 << 16 << i for i, bit in enumerate(lanes)}
+        places |= {bit: self.dtype.itemsize << i for i, bit in enumerate(along)}
+        return {bit: place for bit, place in places.items() if bit}
+
+    @property
+    def slot_columns(self) -> int:
+        return max(4, *(place // 2 for place in self.offsets.values() if place < 4 << 16))
+
+    @property
+    def columns(self) -> int:
+        return self.slot_columns * (self.slots or 1)
+
+
+Type = Tile | Buffer | TensorBuffer

@@ -32,12 +32,13 @@ def allocate(code: Code, limit: int) -> tuple[int, list[Region]]:
 def _lives(top: Code) -> list[_Life]:
     lives: dict[Region, _Life] = {}
     clock = 0
+    teams: list[set[Region]] = []
 
     def visit(code: Code) -> set[Region]:
         nonlocal clock
         touched: set[Region] = set()
         for node in code.nodes:
-            if isinstance(node, Touch) and node.region.roots is None:
+            if isinstance(node, Touch) and node.region.roots is None and not node.region.tensor:
                 clock += 1
                 lives.setdefault(node.region, _Life(node.region, clock, clock)).last = clock
                 touched.add(node.region)
@@ -45,6 +46,8 @@ def _lives(top: Code) -> list[_Life]:
                 start = clock + 1
                 inside = set().union(*map(visit, node.codes))
                 touched |= inside
+                if isinstance(node, Branch) and node.final:
+                    teams.append(inside)
                 for life in (lives[region] for region in inside if isinstance(node, Loop)):
                     if life.first < start:
                         life.last = clock  # the next trip needs it too
@@ -52,6 +55,8 @@ def _lives(top: Code) -> list[_Life]:
         return touched
 
     visit(top)
+    for region in [region for team in teams[1:] for region in team]:  # these run beside the first, whatever it does
+        lives[region] = _Life(region, 0, clock)
     return list(lives.values())
 
 

@@ -68,9 +68,10 @@ class _Placer:
             if isinstance(node, Instr):
                 state = state.after(node)
             elif isinstance(node, Touch):
-                state = self.touch(code, node, state)
+                state = state if node.region.signalled else self.touch(code, node, state)
             elif isinstance(node, Branch):
-                state = self.follow(node.then, state).join(self.follow(node.otherwise, state))
+                ends = self.follow(node.then, state).join(self.follow(node.otherwise, state))
+                state = state if node.final else ends
             else:
                 state = self.loop(code, node, state)
         return state
@@ -94,7 +95,7 @@ class _Placer:
         uncovered, unfenced = state.uncovered, state.unfenced.difference(stale)
         if touch.use in _RECORDED:
             uncovered |= {_Access(touch.region, _RECORDED[touch.use], touch.owner)}
-        if self.has_engines and touch.use in (Use.WRITE, Use.WRITE_DONE):
+        if self.has_engines and touch.use in (Use.WRITE, Use.WRITE_DONE) and not touch.region.tensor:
             unfenced |= {(touch.region, None)}
         return _State(uncovered, unfenced)
 
@@ -133,7 +134,7 @@ class _Placer:
         later = touch.region
         if earlier.roots is None or later.roots is None:
             apart = earlier.start + earlier.size <= later.start or later.start + later.size <= earlier.start
-            return earlier.roots is later.roots and not apart
+            return earlier.roots is later.roots and earlier.tensor == later.tensor and not apart
         if earlier.roots & later.roots or ANYWHERE in earlier.roots | later.roots:
             return True
         return wrote and touch.use in _READING and not self.known_apart(earlier.roots, later.roots)

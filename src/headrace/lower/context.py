@@ -66,11 +66,12 @@ class Lowering:
         self.b = ThreadBuilder()
         self.tiles: dict[Value, Sequence[Operand]] = {}
         self.views: dict[Value, View] = {}
+        self.regions: dict[Value, Region] = {}  # of the buffers in tensor memory, whose addresses are scalars
         self.owners: dict[Region, Hashable] = {}  # for the touches of the asynchronous copies that fill each
         self.exchange_bytes = 32768  # a larger conversion goes through shared memory in rounds
         self.announce: Callable[[Op], None] = lambda op: None  # called before each op's rule
         self.divergent = False  # whether the scalar code being lowered differs from thread to thread
-        self.thread: Operand = self.b.special("thread_id", None, 32, warps * target.lanes - 1)
+        self.thread: Operand = self.b.special("thread_id", None, 32, (1 << (warps * target.lanes - 1).bit_length()) - 1)
         self.warp = self._uniform_warp()
 
     def __getitem__(self, value: Value) -> Sequence[Operand]:
@@ -126,7 +127,7 @@ class Lowering:
             return 0
         number = self.b.shr(self.thread, log2(self.target.lanes))
         (uniform,) = self.b.pure("shuffle", U32, (number, 0), (32,))
-        uniform.ones &= self.warps - 1
+        uniform.ones &= (1 << (self.warps - 1).bit_length()) - 1
         return uniform
 
     def linear(self, bases: Sequence[int], number: Operand | None = None) -> Operand:

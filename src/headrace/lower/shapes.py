@@ -25,6 +25,11 @@ def grid(cx: Lowering, op: ir.ProgramId | ir.NumPrograms) -> None:
     cx[op.result] = [cx.b.special(op.mnemonic, op.axis, 32, (1 << _GRID_BITS[op.axis]) - 1)]
 
 
+@RULES.rule(ir.BlockId, ir.NumBlocks)
+def blocks(cx: Lowering, op: ir.BlockId | ir.NumBlocks) -> None:
+    cx[op.result] = [cx.b.special(op.mnemonic, 0, 32, (1 << 16) - 1)]
+
+
 @RULES.rule(ir.Arange)
 def arange(cx: Lowering, op: ir.Arange) -> None:
     indices = cx.mapped(cx.layout(op.result), {bit: bit for bit in bits_of(op.size - 1)})

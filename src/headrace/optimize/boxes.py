@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from headrace import ir
 from headrace.analysis import Alignment, Guards, LaunchExpressions
+from headrace.analysis.launch import Within, unproved
 from headrace.ir import I32, I64, Builder, Kernel, Op, Remarks, Shape, Value
 from headrace.ir.plan import Addressable, Within
-from headrace.analysis.launch import unproved, Within
 from headrace.targets import Target
 
 

@@ -53,10 +53,10 @@ def choose_dot_units(kernel: Kernel, target: Target, warps: int, remarks: Remark
     """Give each dot its `unit`, widening the operands that the unit cannot take. Every unit sums in 32 bits or more."""
 
     def rule(b: Builder, op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, Dot):
+        if not isinstance(op, Dot) or op.unit:
             return None
         obstacle = _warpgroup_obstacle(op, target, warps)
-        dtype = _tensor_core_type(op, native_fp8=obstacle is None)
+        dtype = tensor_core_type(op, native_fp8=obstacle is None)
         acc = b.cast(op.acc, ir.F32) if op.acc.dtype.bits == 16 else op.acc
         unit = "scalar" if dtype is None else "warp" if obstacle else "warpgroup"
         if dtype is None:
@@ -74,7 +74,7 @@ def _is_fp8(dot: Dot) -> bool:
     return dot.a.dtype.is_float and dot.a.dtype.bits == 8
 
 
-def _tensor_core_type(dot: Dot, native_fp8: bool) -> ir.DType | None:
+def tensor_core_type(dot: Dot, native_fp8: bool) -> ir.DType | None:
     """The type in which tensor cores take the operands of `dot`."""
     dtype = dot.a.dtype
     if _is_fp8(dot) and not (native_fp8 and {dtype, dot.b.dtype} <= {ir.E4M3, ir.E5M2}):

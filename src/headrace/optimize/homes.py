@@ -21,6 +21,7 @@ from headrace.layout import Layout, axis_bits, blocked, log2
 from headrace.layout.distributed import deal
 from headrace.optimize.dots import DotLayouts, dot_layouts
 from headrace.optimize.matrix_cores import ring_layouts
+from headrace.optimize.tensor_dots import tensor_layout
 
 Wish = tuple[Value, Layout]
 VIEWS = (ir.Reshape, ir.Permute)
@@ -43,10 +44,14 @@ class Homes:
                     self._merged[names[0]].append(value)
                     self._merged[value].append(names[0])
         self._by_rows = sum(isinstance(op, ir.Dot) for op in self._ops) > 1
+        self._reduces = any(isinstance(op, ir.Reduce) for op in self._ops)
         self._homes: dict[Value, Layout] = {}
         self._offered: set[Wish] = set()
         for wish in self._wishes():
             self._spread(wish)
+
+    def is_cheap(self, value: Value) -> bool:
+        return value in self._cheap
 
     def is_recomputed(self, value: Value) -> bool:
         return value in self._cheap or (isinstance(value.op, VIEWS) and value.is_tensor)
@@ -57,6 +62,13 @@ class Homes:
 
     def of_dot(self, dot: ir.Dot) -> DotLayouts:
         return dot_layouts(dot, self._lanes, self._warps, self._by_rows)
+
+    def of_tensor(self, access: ir.ReadTensor | ir.WriteTensor) -> Layout:
+        return tensor_layout(ir.tensor_buffer_of(access.view), self._warps, self._reduces)
+
+    def of_buffer(self, tile: Value, view: Value) -> Layout:
+        """The layout in which `tile` is read from `view`, or written to it, in the widest accesses."""
+        return self._blocked(tile.shape, ir.buffer_of(view).swizzle.order[0], 16 // tile.dtype.itemsize)
 
     def of_access(self, access: ir.Access) -> Layout:
         """The layout of an access: its data's, if that costs less than a better one and a conversion would."""
@@ -112,7 +124,11 @@ class Homes:
         dots = sorted((op for op in self._ops if isinstance(op, ir.Dot)), key=lambda op: -self._uses.loop_depth(op))
         for dot in dots:
             self._homes[dot.result] = self.of_dot(dot).result
+        reads = {op.result: self.of_tensor(op) for op in self._ops if isinstance(op, ir.ReadTensor)}
+        self._homes |= reads
+        yield from reads.items()
         yield from ((dot.result, self.of_dot(dot).result) for dot in dots)
+        yield from ((op.value, self.of_tensor(op)) for op in self._ops if isinstance(op, ir.WriteTensor))
         yield from ring_layouts(self._ops, self._uses, self.of_dot, self._lanes, self._warps)
         for dot in dots:
             if dot.a.is_tensor and not self.of_dot(dot).a.copies:
@@ -125,9 +141,8 @@ class Homes:
                 wishes = [(data, layout)] if data and data not in self._cheap else self.needs(op, layout)
                 ranked.append(((*rank, self._uses.loop_depth(op)), wishes))
             elif isinstance(op, ir.ReadShared | ir.WriteShared):
-                data, buffer = op.result if isinstance(op, ir.ReadShared) else op.value, ir.buffer_of(op.view)
-                width = 16 // data.dtype.itemsize
-                layout = self._blocked(data.shape, buffer.swizzle.order[0], width)
+                data = op.result if isinstance(op, ir.ReadShared) else op.value
+                layout, width = self.of_buffer(data, op.view), 16 // data.dtype.itemsize
                 ranked.append(((prod(data.shape), True, True, width, -1), [(data, layout)]))
         for _, wishes in sorted(ranked, key=lambda entry: entry[0], reverse=True):
             yield from wishes

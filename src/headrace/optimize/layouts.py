@@ -13,7 +13,8 @@ from headrace.optimize.homes import Homes, Wish
 
 def assign_layouts(kernel: Kernel, lanes: int, warps: int) -> None:
     """Afterwards each op has its operands in the layouts that it needs, and `convert` alone moves data between them."""
-    _Assigner(Homes(kernel, lanes, warps)).block(kernel.body, [], is_loop=False)
+    for body, own in [(team.body, team.warps) for team in kernel.find(ir.Team)] or [(kernel.body, warps)]:
+        _Assigner(Homes(Kernel(kernel.name, body), lanes, own)).block(body, [], is_loop=False)
     remove_dead_code(kernel)
 
 
@@ -64,12 +65,16 @@ class _Assigner:
                 op.acc = self.fetch(op.acc, layouts.result, op.location)
                 op.result.layout = layouts.result
                 return
+            case ir.WriteTensor():
+                wanted = {op.value: homes.of_tensor(op)}
             case ir.Gather():
                 op.source = self.fetch(op.source, homes.of(op.source), op.location)
                 op.index, op.result.layout = self.fetch(op.index, layout, op.location), layout
                 return
             case ir.Access() if op.pointer.shape:
                 layout = homes.of_access(op)
+            case ir.WriteShared() if homes.is_cheap(op.value):
+                wanted = {op.value: homes.of_buffer(op.value, op.view)}
             case ir.Reduce() | ir.Histogram():
                 wanted = dict.fromkeys(op.operands, homes.of(op.operands[0]))
                 layout = homes.of(op.sources[0]).without(op.axis) if isinstance(op, ir.Reduce) else layout
@@ -124,7 +129,11 @@ class _Assigner:
     def reread(self, value: Value, layout: Layout) -> Value | None:
         """Read memory again in the new layout, next to the first read, if that costs less than converting."""
         op, run = self.rereadable.get(value, (None, []))
-        if op is None or (isinstance(op, ir.Load) and not self.homes.suits(op, layout)):
+        if (
+            op is None
+            or isinstance(op, ir.ReadTensor)
+            or (isinstance(op, ir.Load) and not self.homes.suits(op, layout))
+        ):
             return None
         outer, self.scopes = self.scopes, [_Scope(runs=[run])]
         twin = self.repeat(op, layout)

@@ -33,6 +33,7 @@ class _Simplifier(Builder):
         super().__init__()
         self._scopes: list[_Scope] = []
         self._depth: dict[Value, int] = {}
+        self._floor = 0  # nothing leaves a team
         self._replaced: dict[Value, Value] = {}
 
     def __call__(self, op: Op) -> Value:
@@ -60,8 +61,10 @@ class _Simplifier(Builder):
             return self._branch(op)
         if isinstance(op, ir.For):
             return self._loop(op)
+        self._floor += isinstance(op, ir.Team)
         for region in op.regions:
             self.region(region, is_loop=isinstance(op, ir.While))
+        self._floor -= isinstance(op, ir.Team)
         if (folded := fold(self, op)) is not None:
             return (folded,)
         when = constant_of(getattr(op, "when", None))
@@ -83,6 +86,7 @@ class _Simplifier(Builder):
             if twin := scope.known.get(key):
                 return twin.results
         depth, deepest = len(self._scopes) - 1, max((self._depth[value] for value in operands), default=0)
+        deepest = max(deepest, self._floor)
         while depth > deepest and (self._scopes[depth].is_loop or _is_trivial(op)) and can_run_early(op):
             depth -= 1
         self._scopes[depth].known[key] = op

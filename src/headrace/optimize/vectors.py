@@ -7,7 +7,7 @@ from headrace.analysis import Alignment, Guards, LaunchExpressions
 from headrace.ir import Kernel, Remarks, Vector
 
 
-def prove_vectors(kernel: Kernel, guards: Guards, remarks: Remarks) -> None:
+def prove_vectors(kernel: Kernel, guards: Guards, remarks: Remarks) -> Alignment:
     """Fill in every access's `vector`, and drop the promises, but for those on parameters, which lowering can use."""
     accesses = kernel.find(ir.Access)
     alignment = Alignment(kernel, lambda value: not value.dtype.is_signed)
@@ -27,6 +27,7 @@ def prove_vectors(kernel: Kernel, guards: Guards, remarks: Remarks) -> None:
     for block in kernel.body.blocks():
         kept = kernel.params if block is kernel.body else []
         block.ops = [op for op in block.ops if not isinstance(op, ir.Promise) or op.subject in kept]
+    return alignment
 
 
 def _with_guards(

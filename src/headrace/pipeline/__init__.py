@@ -6,17 +6,21 @@ loaded tiles, which travel through *rings* in shared memory. One law sizes every
 not rewritten before its last reader, asynchronous ones included, has finished.
 """
 
+from headrace.pipeline.accumulators import move_sums_to_tensor_memory
+from headrace.pipeline.columns import assign_columns
+from headrace.pipeline.completions import wait_for_mmas
 from headrace.pipeline.conditional import hoist_conditional_loads
 from headrace.pipeline.counters import promote_counters
 from headrace.pipeline.expand import expand_loops
+from headrace.pipeline.latencies import add_tensor_buffers, overlap_mmas
 from headrace.pipeline.maps import TensorMaps
+from headrace.pipeline.occupancy import blocks_that_fit, share_registers
 from headrace.pipeline.operands import stage_dot_operands
+from headrace.pipeline.overlap import overlap_dots, take_turns
+from headrace.pipeline.producer import choose_producer, is_partitioned
 from headrace.pipeline.rings import make_loads_asynchronous
 from headrace.pipeline.schedule import schedule_loops
 from headrace.pipeline.stores import make_stores_asynchronous
 from headrace.pipeline.stream import stream_loops
-from headrace.pipeline.waits import wait_for_dots
-from headrace.pipeline.occupancy import blocks_that_fit, share_registers
-from headrace.pipeline.overlap import overlap_dots, take_turns
-from headrace.pipeline.producer import choose_producer, is_partitioned
 from headrace.pipeline.teams import split_into_teams
+from headrace.pipeline.waits import wait_for_dots

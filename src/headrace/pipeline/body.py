@@ -10,7 +10,9 @@ from headrace.ir import Builder, For, InvalidIR, Op, Placement, Value
 
 
 def is_scheduled(loop: For) -> bool:
-    return any(op.placement for op in loop.body.ops)
+    """A partition alone, on some of a loop's ops, is no schedule."""
+    placements = [op.placement for op in loop.body.ops]
+    return any(at and (at.partition is None or all(placements)) for at in placements)
 
 
 def place_of(op: Op) -> Placement:

@@ -10,8 +10,16 @@ _State = dict[Value, tuple[Value, Value]]  # each counter's slot and phase
 
 def promote_counters(kernel: Kernel) -> None:
     replacements: dict[Value, Value] = {}
+    ir.rewrite(kernel.body, _spell_release)
     _promote(kernel.body, {}, replacements)
     kernel.body.substitute(replacements)
+
+
+def _spell_release(b: Builder, op: Op) -> tuple[()] | None:
+    if not isinstance(op, ir.Release):
+        return None
+    b.add(ir.Arrive(op.signals, b.add(ir.Advance(op.counter, op.when)).results[0], op.when, fence=op.fence))
+    return ()
 
 
 def _promote(block: Block, state: _State, replacements: dict[Value, Value]) -> None:
@@ -22,9 +30,12 @@ def _promote(block: Block, state: _State, replacements: dict[Value, Value]) -> N
             state[op.result] = b.constant(0, I32), b.constant(0, I32)
         elif isinstance(op, ir.Advance):
             replacements.update(zip(op.results, state[op.counter], strict=True))
-            state[op.counter] = _step(b, op, *state[op.counter])
+            if not isinstance(op, ir.Peek):
+                state[op.counter] = _step(b, op, *state[op.counter])
         else:
-            if any(region.find(ir.Advance) for region in op.regions):
+            if isinstance(op, ir.Team):
+                _promote(op.body, dict(state), replacements)
+            elif any(region.find(ir.Advance) for region in op.regions):
                 _carry(op, state, replacements)
             block.ops.append(op)
 

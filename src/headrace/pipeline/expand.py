@@ -34,6 +34,10 @@ def expand_loops(kernel: Kernel, peel: bool = False) -> None:
         verify_schedule(op)
         normalize_schedule(op)
         _recompute_in_later_stages(op)
+        if last_stage(op) == 1 and any(isinstance(dot, ir.Dot) and not place_of(dot).stage for dot in op.body.ops):
+            # A branch round a dot would make it synchronous. One round the whole loop leaves none to be guarded.
+            entered = b.constant(1, ir.I1) if op.entered else ir.has_trips(b, op.start, op.stop, op.step)
+            return b.branch(entered, lambda: _Expander(b, op.changed(entered=True)).run(True), list(op.inits).copy)
         return _Expander(b, op).run(peel)
 
     ir.rewrite(kernel.body, rule)
@@ -77,7 +81,9 @@ class _Expander:
         end = Builder(loop.body.ops, like=loop)
         end.placement = Placement(0, max(place_of(op).cluster for op in loop.body.ops) + 1)
         args = (loop.index, self.live, *loop.carried)
-        inits = (loop.start, ir.has_trips(b, loop.start, loop.stop, loop.step), *loop.inits)
+        self.always = b.constant(1, ir.I1)
+        entered = self.always if loop.entered else ir.has_trips(b, loop.start, loop.stop, loop.step)
+        inits = (loop.start, entered, *loop.inits)
         following = end.both(self.live, ir.has_next(end, loop.index, loop.stop, loop.step))
         successors = (end.binary("add", loop.index, loop.step), following, *loop.body.yields)
         self.successor = dict(zip(args, successors, strict=True))
@@ -91,6 +97,8 @@ class _Expander:
         for trip in range(self.last):
             self.unrolled_trip(trip, range(trip + 1))
         self.steady_loop(peel)
+        if peel and self.loop.entered:
+            self.instances[self.live, 0] = self.always
         results = [self.instance(arg, 0) for arg in self.loop.carried]
         for iteration in range(self.last if peel else 0):
             self.unrolled_trip(self.last + iteration, range(iteration + 1, self.last + 1))
@@ -117,7 +125,8 @@ class _Expander:
         b, loop = self.b, self.loop
         bounds = loop.start, loop.stop, loop.step
         if peel:
-            bounds = b.constant(self.last, ir.U64), ir.trip_count(b, *bounds), b.constant(1, ir.U64)
+            counts = ir.integer(max(loop.index.dtype.bits, 32), False)
+            bounds = b.constant(self.last, counts), b.cast(ir.trip_count(b, *bounds), counts), b.constant(1, counts)
         body = Block([Value(bounds[0].type, name=loop.index.name)])
         this_trip: dict[Value, Value] = {}
         history: dict[tuple[Value, int], Value] = {}  # the argument that holds a value from so many trips ago
@@ -161,14 +170,18 @@ class _Expander:
     def emit(self, op: Op, lookup: Callable[[Value], Value], guarded: bool) -> Sequence[Value]:
         twin = op.clone({value: lookup(value) for value in op.inputs()})
         self.b.location = op.location
-        if guarded and not _is_harmless(twin):
+        if guarded and not _is_harmless(twin) and lookup(self.live) is not self.always:
             return _only_if(self.b, twin, lookup(self.live))
         return self.b.add(twin).results
 
     def latest(self, arg: Value, iteration: int, before: Value) -> Value:
         """What is carried out of an iteration of the epilogue that may not exist."""
-        live, after = self.instance(self.live, iteration), self.instance(self.successor[arg], iteration)
-        if isinstance(after.op, ir.If) and after.op.condition is live:
+        live, after = self.instance(self.live, iteration), self.instance(arg, iteration + 1)
+        if live is self.always:
+            return after
+        successor = self.successor[arg]
+        just_made = self.stage[successor] == self.last and self.loop.body.yields.count(successor) == 1
+        if just_made and isinstance(after.op, ir.If) and after.op.condition is live:
             after.op.otherwise.yields[after.op.results.index(after)] = before
             return after
         return self.b.branch(live, [after].copy, [before].copy)[0]

@@ -72,7 +72,9 @@ class MapSupplier:
             name = " or ".join(self.kernel.params[i].name for i in sorted(self.effects.touched(access)) if i >= 0)
             rank, dtype = len(access.extents), ir.pointee_of(access.base).name
             extents, strides = tuple(expressions[1 : 1 + rank]), tuple(expressions[1 + rank :])
-            entry = TensorMap(name, dtype, expressions[0], extents, strides, boxing.box, boxing.swizzle, pad_nan)
+            entry = TensorMap(
+                name, dtype, expressions[0], extents, strides, boxing.box, boxing.swizzle, pad_nan, access.inferred
+            )
             if entry not in self.maps.on_host:
                 self.maps.on_host.append(entry)
             return self.edits.before(access)(ir.HostMap(self.maps.on_host.index(entry)))
@@ -80,15 +82,25 @@ class MapSupplier:
         b, pairs = self.edits.before(access), zip(access.origin, access.extents, strict=True)
         access.origin = tuple(b.select(b.compare("gt", extent, 0), at, _LONGEST_SIDE) for at, extent in pairs)
         site = self.uses.outermost_site(access, fields)
+        by_producer = access.placement is not None and bool(access.placement.partition)
+        if by_producer and site is not access:
+            # A producer never waits for its copies. Its ring of maps is safe only if each map is used at least once.
+            parent = self.uses.owner[self.uses.block[access]]
+            site = parent if isinstance(parent, ir.For) and getattr(access, "when", None) is None else access
         key = (site, type(access), boxing, pad_nan, *fields)
         if key not in self.built:
-            self.built[key] = self.build(access, site, boxing, pad_nan, in_flight + 1 if site is access else 1)
+            self.built[key] = self.build(
+                access, site, boxing, pad_nan, in_flight + 1 if site is access or by_producer else 1
+            )
         return self.built[key]
 
     def build(self, access: ir.BoxAccess, site: Op, boxing: Boxing, pad_nan: bool, slots: int) -> Value:
         b, offset = self.edits.before(site), self.maps.scratch_bytes
         b.location = access.location
         when = access.when if isinstance(access, ir.LoadBox) and site is access else None
+        if slots > 1 and isinstance(site, ir.For):
+            b.placement = access.placement
+            when = ir.has_trips(b, site.start, site.stop, site.step)
         if isinstance(access, ir.StoreBox) and self.uses.loop_depth(site):
             b.add(ir.WaitStores(0))  # the last store that used this slot must have finished with it
         slot = b.constant(0, ir.I32)

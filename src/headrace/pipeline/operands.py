@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from headrace.pipeline.body import through_permutes
 class DotOperand:
     """An operand of a warpgroup dot, seen as `tile` with its axes in `order`."""
 
-    dot: Dot
+    dot: Dot | ir.Mma
     role: str  # "a" or "b"
     tile: Value
     order: tuple[int, ...]
@@ -26,21 +27,35 @@ class DotOperand:
         """The axis of `tile` that the dot sums over."""
         return self.order[self.role == "a"]
 
+    @property
+    def may_transpose(self) -> bool:
+        """Tensor cores transpose 16-bit elements, and an `mma` fp8 too. Others must be contiguous along the depth."""
+        return self.tile.dtype.bits == 16 or (isinstance(self.dot, ir.Mma) and self.tile.dtype in (ir.E4M3, ir.E5M2))
+
     def can_read(self, buffer: Buffer) -> bool:
-        """Tensor cores transpose only 16-bit elements. Others must be contiguous along the depth."""
         fits = buffer.shape == self.tile.shape and 16 < buffer.swizzle.width <= 128
-        return fits and (buffer.dtype.bits == 16 or buffer.swizzle.order[0] == self.depth_axis)
+        return fits and (self.may_transpose or buffer.swizzle.order[0] == self.depth_axis)
 
     def read_from(self, b: Builder, view: Value) -> None:
         setattr(self.dot, self.role, view if self.order == (0, 1) else b(ir.PermuteView(view, self.order)))
 
 
 def dot_operands(kernel: Kernel) -> Iterator[DotOperand]:
-    """The operands of warpgroup dots that are still in registers."""
-    for dot in kernel.find(Dot):
-        for role, value in ("a", dot.a), ("b", dot.b):
-            if dot.unit == "warpgroup" and value.is_tensor:
-                yield DotOperand(dot, role, *through_permutes(value))
+    """The operands of warpgroup dots and MMAs that are still in registers."""
+    for dot in kernel.body.walk():
+        if isinstance(dot, ir.Mma) or (isinstance(dot, Dot) and dot.unit == "warpgroup"):
+            for role, value in ("a", dot.a), ("b", dot.b):
+                if value.is_tensor:
+                    yield DotOperand(dot, role, *through_permutes(value))
+
+
+def operands_by_tile(kernel: Kernel) -> dict[Value, list[DotOperand]]:
+    """The same, under the tile that each is a permutation of, or under the one which that is a reshape of."""
+    found = defaultdict(list)
+    for operand in dot_operands(kernel):
+        source = operand.tile.op
+        found[source.source if isinstance(source, ir.Reshape) else operand.tile].append(operand)
+    return found
 
 
 def stage_dot_operands(kernel: Kernel) -> None:
@@ -53,7 +68,7 @@ def stage_dot_operands(kernel: Kernel) -> None:
     for operand in dot_operands(kernel):
         tile, dot = operand.tile, operand.dot
         site = uses.outermost_site(dot, [tile])
-        if operand.role == "a" and site is dot and not isinstance(tile.op, ir.Load):
+        if isinstance(dot, Dot) and operand.role == "a" and site is dot and not isinstance(tile.op, ir.Load):
             continue
         natural = tile.op.vector.axis if isinstance(tile.op, ir.Load) and tile.op.vector else 1
         axis = natural if tile.dtype.bits == 16 else operand.depth_axis

@@ -17,13 +17,38 @@ from headrace.ir import Buffer, Builder, Edits, Effect, For, Kernel, Op, Remarks
 from headrace.layout import Swizzle
 from headrace.pipeline.body import is_scheduled, name_yields, normalize_schedule, place_of
 from headrace.pipeline.maps import Boxing, TensorMaps, buffer_for_box
-from headrace.pipeline.operands import DotOperand, dot_operands
+from headrace.pipeline.operands import DotOperand, operands_by_tile
 
 
 def can_copy_asynchronously(load: Op) -> bool:
     if isinstance(load, ir.Load):
         return load.vector is not None and load.vector.width * load.result.dtype.itemsize >= 4
     return isinstance(load, ir.LoadBox)
+
+
+def buffer_for_load(load: ir.Load | ir.LoadBox, swizzled: bool = True) -> Buffer:
+    shape, dtype = load.result.shape, load.result.dtype
+    if isinstance(load, ir.LoadBox):
+        return buffer_for_box(shape, dtype)
+    assert load.vector is not None
+    swizzle = Swizzle.widest(shape, dtype.itemsize, load.vector.axis)
+    if not swizzled or len(shape) == 1:
+        swizzle = replace(swizzle, width=shape[load.vector.axis] * dtype.itemsize)
+    return Buffer(shape, dtype, swizzle)
+
+
+def loaded_tile(b: Builder, load: ir.Load | ir.LoadBox, view: Value) -> Value:
+    """What `load` gives, read from the buffer that it was copied to."""
+    if isinstance(load, ir.LoadBox) and load.when is not None:
+        nothing = b.constant(0, view.dtype, view.shape)
+        (tile,) = b.branch(load.when, lambda: [b(ir.ReadShared(view))], [nothing].copy)
+    else:
+        tile = b(ir.ReadShared(view))
+    if isinstance(load, ir.Load) and load.mask is not None and load.other is not None:
+        tile = b.select(load.mask, tile, load.other)
+    tile = tile if tile.shape == load.result.shape else b(ir.Reshape(tile, load.result.shape))
+    tile.name = load.result.name
+    return tile
 
 
 def make_loads_asynchronous(kernel: Kernel, maps: TensorMaps, remarks: Remarks) -> None:
@@ -59,10 +84,7 @@ class _RingBuilder:
         self.uses, self.edits, self.remarks = Uses(kernel.body), Edits(kernel.body), remarks
         self.maps = maps.supplier(kernel, self.uses, self.edits)
         self.done: set[Op] = set()
-        self.operands: dict[Value, list[DotOperand]] = defaultdict(list)
-        for operand in dot_operands(kernel):
-            source = operand.tile.op
-            self.operands[source.source if isinstance(source, ir.Reshape) else operand.tile].append(operand)
+        self.operands = operands_by_tile(kernel)
 
     def pipeline(self, loop: For) -> None:
         rings = []
@@ -70,7 +92,9 @@ class _RingBuilder:
             first_use = self.first_use(load)
             distance = place_of(first_use).stage - place_of(load).stage
             if distance > 0 and can_copy_asynchronously(load):
-                rings.append(self.sized(loop, self.plan(load, first_use, bool(loop.body.find(ir.Dot)))))
+                rings.append(
+                    self.sized(loop, self.plan(load, first_use, bool(loop.body.find(ir.Dot) or loop.body.find(ir.Mma))))
+                )
             elif distance > 0 and load.result.shape:
                 stages = f"across {distance} stages" if distance > 1 else "to the next stage"
                 reason = f"its vectors are under 4 bytes, so it travels in registers {stages}"
@@ -93,15 +117,7 @@ class _RingBuilder:
         return next((op for op in block.ops if op in users), load)
 
     def plan(self, load: ir.Load | ir.LoadBox, first_use: Op, swizzled: bool = True) -> _Ring:
-        shape, dtype = load.result.shape, load.result.dtype
-        if isinstance(load, ir.LoadBox):
-            buffer = buffer_for_box(shape, dtype)
-        else:
-            assert load.vector is not None
-            swizzle = Swizzle.widest(shape, dtype.itemsize, load.vector.axis)
-            if not swizzled or len(shape) == 1:
-                swizzle = replace(swizzle, width=shape[load.vector.axis] * dtype.itemsize)
-            buffer = Buffer(shape, dtype, swizzle)
+        buffer = buffer_for_load(load, swizzled)
         needs_select = isinstance(load, ir.Load) and load.other is not None
         in_place = [operand for operand in self.operands[load.result] if operand.can_read(buffer) and not needs_select]
         return _Ring(load, buffer, first_use, in_place)
@@ -200,14 +216,5 @@ class _RingBuilder:
         view = b(ir.Slot(buffer, slot))
         for operand in ring.in_place:
             operand.read_from(self.edits.before(operand.dot), view)
-        if isinstance(load, ir.LoadBox) and load.when is not None:
-            nothing = b.constant(0, view.dtype, view.shape)
-            (tile,) = b.branch(load.when, lambda: [b(ir.ReadShared(view))], [nothing].copy)
-        else:
-            tile = b(ir.ReadShared(view))
-        if isinstance(load, ir.Load) and load.mask is not None and load.other is not None:
-            tile = b.select(load.mask, tile, load.other)
-        tile = tile if tile.shape == load.result.shape else b(ir.Reshape(tile, load.result.shape))
-        tile.name = load.result.name
-        self.edits.replace(load, tile)
+        self.edits.replace(load, loaded_tile(b, load, view))
         self.done.add(load)

@@ -79,10 +79,10 @@ class Scheduler:
     def may_run_ahead(self, load: Op) -> bool:
         """Whether `load`, and all that it needs, may run before earlier iterations have finished."""
         needs = self.graph.upstream(load)
-        if load in needs:
-            return self.refuse(load, "its address depends on what it loaded the trip before")
         if any(has_dot(op) or op.all_effects() & ~Effect.READS for op in needs):
             return self.refuse(load, "its address depends on a dot, or on something with side effects")
+        if load in needs:
+            return self.refuse(load, "its address depends on what it loaded the trip before")
         moved = ir.Block(ops=[op for op in self.ops if op in needs or op is load])
         guards = []
         for writer in (op for op in self.loop.body.walk() if op.effects & Effect.WRITES):
@@ -130,6 +130,9 @@ class Scheduler:
         dots = [i for i, op in enumerate(self.ops) if isinstance(op, ir.Dot) and op.unit == "warpgroup"]
         if dots:
             return dots[0] + 1
+        # Refilling waits for the previous MMAs. After the last MMA that costs nothing, if the copies can spare the time.
+        if dots := [i for i, op in enumerate(self.ops) if isinstance(op, ir.Dot) and op.unit == "tensor"]:
+            return dots[-1 if max(distances.values()) > 1 else 0] + 1
         first_uses = [
             next((i for i, op in enumerate(self.ops) if load.result in op.inputs()), 0)
             for load in distances

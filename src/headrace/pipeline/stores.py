@@ -33,13 +33,14 @@ def make_stores_asynchronous(
     if not stores:
         return
     uses, edits = Uses(kernel.body), Edits(kernel.body)
+    _wait_until_written(kernel, stores, uses, edits, guards)
     supplier = maps.supplier(kernel, uses, edits)
     stagings: dict[Hashable, _Staging] = {}
     for store in stores:
         shape, dtype = store.value.shape, store.value.dtype
         piece = _piece(shape, dtype.itemsize, most_bytes)
         buffer = buffer_for_box(piece, dtype)
-        loop = next((outer for outer in uses.enclosing(store) if not isinstance(outer, ir.If)), None)
+        loop = uses.innermost_loop(store)
         key = loop or store, buffer
         if key not in stagings:
             small = loop is not None and prod(shape) * dtype.itemsize <= _DOUBLED_UP_TO
@@ -63,7 +64,6 @@ def make_stores_asynchronous(
         edits.replace(store)
         slices = f"in {shape[-1] // piece[-1]} slices " if piece != shape else ""
         remarks.done(store.location, "bulk store", f"{slices}through {staging.slots} staging buffers")
-    _wait_until_written(kernel, stores, uses, edits, guards)
     edits.apply()
 
 
@@ -86,22 +86,35 @@ def _last_before_reuse(store: Op, uses: Uses) -> Op:
     return last
 
 
+def _overwrites(later: StoreBox, earlier: StoreBox, uses: Uses) -> bool:
+    """Whether two stores to one tensor must land in order, which the engine does not promise.
+
+    Plain stores at different origins are taken for different tiles. Reductions of one kind may land in any order.
+    """
+    if later.reduce or earlier.reduce:
+        return later.reduce != earlier.reduce
+    if later is earlier:
+        return uses.outermost_site(later, (later.base, *later.origin)) is not later
+    return later.base is earlier.base and later.origin == earlier.origin
+
+
 def _wait_until_written(kernel: Kernel, stores: list[StoreBox], uses: Uses, edits: Edits, guards: Guards) -> None:
     effects = Effects(kernel)
-    order = {op: i for i, op in enumerate(kernel.body.walk())}
 
-    def loops_around(op: Op) -> set[Op]:
-        return {outer for outer in uses.enclosing(op) if not isinstance(outer, ir.If)}
+    def team_of(op: Op) -> Op | None:
+        return next((outer for outer in uses.enclosing(op) if isinstance(outer, ir.Team)), None)
 
     def must_see(op: Op, store: StoreBox) -> bool:
-        if order[op] < order[store] and not loops_around(op) & loops_around(store):
+        if not uses.may_precede(store, op) or team_of(op) is not team_of(store):
             return False
         if op.effects & Effect.ORDERS:
             return True
         separation = effects.separation(op, store)
+        if isinstance(op, StoreBox):
+            return separation is None and _overwrites(op, store, uses)
         return separation is None or bool(op.effects & Effect.READS and not guards.assume(*separation))
 
-    for op in order:
-        touches = op.effects & (Effect.READS | Effect.WRITES | Effect.ORDERS) and not isinstance(op, StoreBox)
+    for op in uses.order:
+        touches = op.effects & (Effect.READS | Effect.WRITES | Effect.ORDERS)
         if touches and any(must_see(op, store) for store in stores):
             edits.before(op).add(ir.WaitStores(0, written=True))

@@ -2,6 +2,7 @@
 
 Dots finish in the order in which they start. This pass follows the queue of unfinished ones through the code, and waits
 only before an op that needs a result, or that would overwrite an operand. A dot may stay in flight into the next trip.
+The release of a slot that a dot still reads does not wait either: it moves to wherever that dot is waited for.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ class _Flight:
     buffers: tuple[Value, ...]
     registers: frozenset[Value]  # the tiles whose registers its left operand may be
     aged: bool = False  # started by the previous trip
+    releases: tuple[ir.Release, ...] = ()  # put off until it has finished
 
 
 def wait_for_dots(kernel: Kernel) -> None:
@@ -40,24 +42,47 @@ def _wait(b: Builder, flights: list[_Flight], blocks: Callable[[_Flight], bool])
     if done:
         buffers = dict.fromkeys(buffer for flight in flights[:done] for buffer in flight.buffers)
         b.add(ir.WaitDots(len(flights) - done, tuple(buffers)))
+    return _retire(b, flights, done)
+
+
+def _retire(b: Builder, flights: list[_Flight], done: int) -> list[_Flight]:
+    for flight in flights[:done]:
+        for release in flight.releases:
+            b.add(release.clone({}))
     return flights[done:]
+
+
+def _put_off(release: ir.Release, flights: list[_Flight]) -> bool:
+    """Leave `release` to the last flight that reads its buffers, if there is one."""
+    for i, flight in reversed(list(enumerate(flights))):
+        if not set(flight.buffers).isdisjoint(release.buffers):
+            flights[i] = replace(flight, releases=(*flight.releases, release))
+            return True
+    return False
 
 
 def _follow(block: Block, flights: list[_Flight]) -> list[_Flight]:
     """Insert the waits that the ops of `block` need, and give what is still in flight at its end."""
     ops, block.ops[:] = list(block.ops), []
+    operands = {
+        value for op in ops if isinstance(op, Dot) and op.unit == "warpgroup" for value in _flight(op).registers
+    }
+    operands |= {value for value, arg in zip(block.yields[::-1], block.args[::-1], strict=False) if arg in operands}
     for op in ops:
         b = Builder(block.ops, like=op)
         if isinstance(op, ir.For | ir.While):
             flights = _wait(b, flights, lambda flight: True)
             _loop(b, op)
             continue
-        if isinstance(op, ir.If):
-            flights = _wait(b, flights, partial(_overwrites_operand, op))
-            flights = max((_arm(arm, flights) for arm in op.regions), key=len)
-        else:
-            flights = _wait(b, flights, partial(_conflicts, op))
+        if isinstance(op, ir.Team):
+            _drained(op.body)
+        flights = _wait(b, flights, partial(_conflicts, op, operands))
+        if isinstance(op, ir.Release) and _put_off(op, flights):
+            continue
         block.ops.append(op)
+        if isinstance(op, ir.If):
+            bare = [replace(flight, releases=()) for flight in flights]
+            flights = _retire(b, flights, len(flights) - max(len(_arm(arm, bare)) for arm in op.regions))
         if isinstance(op, Dot) and op.unit == "warpgroup":
             flights = [*flights, _flight(op)]
             flights = flights if op.imprecise_run is None else _wait(b, flights, lambda flight: True)
@@ -78,18 +103,26 @@ def _flight(dot: Dot) -> _Flight:
     return _Flight(dot.result, buffers, frozenset(registers))
 
 
-def _overwrites_operand(op: Op, flight: _Flight) -> bool:
-    return flight.aged and not flight.registers.isdisjoint(op.results)
+def _is_shallow(buffer: Value) -> bool:
+    return isinstance(buffer.op, ir.Alloc) and not buffer.op.lag
 
 
-def _conflicts(op: Op, flight: _Flight) -> bool:
+def _conflicts(op: Op, operands: set[Value], flight: _Flight) -> bool:
+    """`operands` are the tiles that the block's dots read from registers, in this trip or the next."""
+    if isinstance(op, ir.WaitSignal):
+        return any(
+            _is_shallow(buffer) and buffer in op.buffers for release in flight.releases for buffer in release.buffers
+        )
+    if isinstance(op, ir.If) and flight.releases and any(arm.find(ir.WaitSignal) for arm in op.regions):
+        return True
     if isinstance(op, Dot) and op.unit == "warpgroup" and op.imprecise_run is None:
         return flight.result in (op.a, op.b)  # an accumulator passes from one dot to the next without a wait
     if isinstance(op, ir.CopyAsync | ir.CopyBoxIn | ir.WriteShared):
-        alloc = ir.allocation_of(op.view).op
-        if isinstance(alloc, ir.Alloc) and alloc.result in flight.buffers and (flight.aged or not alloc.lag):
+        buffer = ir.allocation_of(op.view)
+        if buffer in flight.buffers and (flight.aged or _is_shallow(buffer)):
             return True
-    return flight.result in op.operands or _overwrites_operand(op, flight)
+    # While a dot reads some registers, ptxas lets no other dot's be written either.
+    return flight.result in op.operands or (bool(flight.registers) and not operands.isdisjoint(op.results))
 
 
 def _loop(b: Builder, loop: For | ir.While) -> None:
@@ -98,38 +131,55 @@ def _loop(b: Builder, loop: For | ir.While) -> None:
             _drained(region)
         b.add(loop)
         return
-    # Find what a trip leaves in flight, on a copy. With that at its start, the real body can only leave less.
-    twins: dict[Value, Value] = {}
-    left = _trip(loop.body.clone(twins), [])
-    original = {twin: value for value, twin in twins.items()}
-    carried = dict(zip(loop.body.yields, loop.carried, strict=True))
-    aged = [
-        replace(
-            flight,
-            result=carried.get(original[flight.result]) if flight.result else None,
-            registers=frozenset(original.get(value, value) for value in flight.registers),
-            aged=True,
-        )
-        for flight in left
-    ]
-    left = _trip(loop.body, aged)
-    if left:
+    # Find, on copies, the flights that a trip leaves behind it if the trip before left the same.
+    aged: list[_Flight] = []
+    most = len(loop.body.ops)
+    while True:
+        twins: dict[Value, Value] = {}
+        body = loop.body.clone(twins)
+        left = _trip(body, [_renamed(flight, twins) for flight in aged], most)
+        if len(left) == len(aged):
+            break
+        renames = {twin: value for value, twin in twins.items()} | dict(zip(body.yields, loop.carried, strict=True))
+        original = {twin: value for value, twin in twins.items()}
+        aged = [
+            replace(
+                _renamed(flight, original),
+                result=renames[flight.result] if flight.result in body.yields and flight.result else None,
+                aged=True,
+            )
+            for flight in left
+        ]
+        most = len(left)
+    top = Builder(like=loop)
+    if any(flight.releases for flight in aged):
+        later = top.compare("ne", loop.index, loop.start)
+        aged = [replace(flight, releases=tuple(op.changed(when=later) for op in flight.releases)) for flight in aged]
+    loop.body.ops[:0] = top.ops
+    if left := _trip(loop.body, aged, most):
         _drain_on_exit(b, loop, left)
     else:
         b.add(loop)
 
 
-def _trip(body: Block, flights: list[_Flight]) -> list[_Flight]:
+def _renamed(flight: _Flight, names: dict[Value, Value]) -> _Flight:
+    registers = frozenset(names.get(value, value) for value in flight.registers)
+    return replace(flight, result=flight.result and names.get(flight.result), registers=registers)
+
+
+def _trip(body: Block, flights: list[_Flight], most: int) -> list[_Flight]:
+    """Follow one trip, which may leave at most `most` flights."""
     flights = _follow(body, flights)
     own = {*body.args, *(op.result for op in body.ops if isinstance(op, ir.Alloc))}
-
     plainly_used = {value for op in body.ops for value in op.operands if not isinstance(op, Dot) or value is not op.acc}
 
     def must_end(flight: _Flight) -> bool:
         """ptxas follows an accumulator round the loop only if all that happens to it there is another dot."""
         args = [arg for arg, value in zip(body.args[1:], body.yields, strict=True) if value is flight.result]
-        reads_own = not own.isdisjoint((*flight.buffers, *flight.registers))
-        return flight.aged or reads_own or len(args) > 1 or not plainly_used.isdisjoint(args)
+        if flight.aged or len(args) > 1 or not plainly_used.isdisjoint(args) or flight in flights[: -most or None]:
+            return True
+        awaited = any(op.when or any(map(_is_shallow, op.buffers)) for op in flight.releases)
+        return awaited or not own.isdisjoint((*flight.buffers, *flight.registers))
 
     return _wait(Builder(body.ops, like=body.ops[-1]), flights, must_end)
 

@@ -19,6 +19,8 @@ class Target:
     registers: int = 65536  # 32-bit registers of a multiprocessor
     thread_registers: int = 255
     warpgroup_dots: bool = False  # wgmma
+    tensor_columns: int = 0  # of tensor memory, where tcgen05 keeps its sums
+    row_copies: bool = False  # whether TMA gathers and scatters rows
     bulk_copies: bool = False  # TMA and the barriers that count its bytes
     max_cluster: int = 1
     matrix_stores: bool = False  # stmatrix
@@ -58,6 +60,9 @@ SM90 = Target(
     bf16_arithmetic=True,
     vector_atomics=True,
 )
+SM100 = replace(
+    SM90, name="sm_100", arch=100, assembler_name="sm_100a", warpgroup_dots=False, tensor_columns=512, row_copies=True
+)
 
 _CDNA_CORES = (*_cores(2, "fp32"), *_cores(8, "fp16", "bf16"), *_cores(16, "i8"), ("fp64", 16, 4))
 GFX942 = Target(
@@ -90,7 +95,7 @@ GFX950 = replace(
     bank_bytes=256,
 )
 
-TARGETS = {target.name: target for target in (SM80, SM86, SM89, SM90, GFX942, GFX950)}
+TARGETS = {target.name: target for target in (SM80, SM86, SM89, SM90, SM100, GFX942, GFX950)}
 
 
 def target_named(name: str) -> Target:

@@ -12,6 +12,7 @@ back end prints; `dtype` is that of the operands.
     "pair"          low, high: two registers as one of twice the width; `dtype` is the unsigned type of a half
     "halves"        the reverse, with two results
     "thread_id"; "program_id", "num_programs", "param" with the axis or index in `detail`
+    "block_id", "num_blocks"
     "region"        the 32-bit address of the region of shared memory in `detail`
     "load_shared"   address; results of `dtype` from consecutive places, `detail` bytes further on
     "store_shared"  address, then the values, likewise
@@ -77,6 +78,7 @@ class Code:
     parent: Code | None = None
     is_loop: bool = False
     depth: int = 0
+    team: tuple[int, int] | None = None  # if only some threads run it: their barrier's number, and how many they are
     nodes: list[Node] = field(default_factory=list)
     yields: Sequence[Operand] = ()
     known: dict[Hashable, Sequence[Reg]] = field(default_factory=dict)  # its pure instructions, by what they compute
@@ -113,6 +115,7 @@ class Branch:
     otherwise: Code
     results: Sequence[Reg] = ()
     uniform: bool = True
+    final: bool = False  # whether the threads that take it end there
 
     @property
     def codes(self) -> tuple[Code, ...]:
@@ -130,6 +133,8 @@ class Region:
     location: Location | None = None
     start: int = 0
     roots: frozenset[int] | None = None
+    tensor: bool = False  # columns of tensor memory, which already have their `start`
+    signalled: bool = False  # signals order its accesses, so they need no barriers
 
 
 class Use(enum.Enum):

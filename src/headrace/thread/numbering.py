@@ -95,6 +95,7 @@ class Emitter:
         otherwise: Callable[[], Sequence[Operand] | None] = tuple,
         widths: Sequence[int] = (),
         uniform: bool = True,
+        final: bool = False,
     ) -> Sequence[Operand]:
         """A branch whose arms are what the two functions build and return."""
         if not isinstance(condition, Reg):
@@ -106,5 +107,5 @@ class Emitter:
             arms.append(arm)
         self.code = outer
         results = [Reg(bits, outer) for bits in widths]
-        outer.nodes.append(Branch(condition, arms[0], arms[1], results, uniform))
+        outer.nodes.append(Branch(condition, arms[0], arms[1], results, uniform, final))
         return results

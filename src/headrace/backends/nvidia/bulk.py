@@ -20,6 +20,7 @@ RULES = Rules()
 _ELEMENT_CODES = {ir.U32: 2, ir.I32: 3, ir.U64: 4, ir.I64: 5, ir.F16: 6, ir.F32: 7, ir.F64: 9, ir.BF16: 10}
 _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 
+_FENCE = "fence.proxy.async.shared::cta;"
 _WAIT = """{
 \t.reg .pred done;
 waiting:
@@ -28,25 +29,25 @@ waiting:
 \t}"""
 
 
-def _first_warp(cx: Lowering, when: Value | None = None) -> Operand:
+def first_warp(cx: Lowering, when: Value | None = None) -> Operand:
     return cx.b.and_(cx.b.compare("eq", U32, cx.warp, 0), cx.scalar(when) if when else 1, 1)
 
 
-def _elected(cx: Lowering) -> Operand:
+def elected(cx: Lowering) -> Operand:
     return cx.b.asm("elect.sync _|$0, 0xffffffff;", (), (1,), kind=Kind.READ)[0]
 
 
 def _issuer(cx: Lowering, when: Value | None = None) -> Operand:
-    return cx.b.and_(_elected(cx), _first_warp(cx, when), 1)
+    return cx.b.and_(elected(cx), first_warp(cx, when), 1)
 
 
-def _signal(cx: Lowering, signals: Value, slot: Value) -> Operand:
+def signal_address(cx: Lowering, signals: Value, slot: Value) -> Operand:
     return cx.b.add(cx.views[signals].address, cx.b.mul(cx.scalar(slot), 8))
 
 
 @RULES.rule(ir.AllocSignals)
 def alloc_signals(cx: Lowering, op: ir.AllocSignals) -> None:
-    b, region = cx.b, Region(8 * op.slots, 8, "signals of bulk copies", op.location)
+    b, region = cx.b, Region(8 * op.slots, 8, "the signals of a ring", op.location, signalled=op.signalled)
     cx.views[op.result] = View(region, b.address(region), ir.buffer_of(op.result))
     b.touch(region, Use.WRITE)
     for slot in range(op.slots):
@@ -58,17 +59,33 @@ def alloc_signals(cx: Lowering, op: ir.AllocSignals) -> None:
 def expect(cx: Lowering, op: ir.Expect) -> None:
     cx.b.touch(cx.views[op.signals].region, Use.ENGINE_WRITE)
     text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {op.size};"
-    cx.b.asm(text, [_signal(cx, op.signals, op.slot)], when=_issuer(cx, op.when))
+    cx.b.asm(text, [signal_address(cx, op.signals, op.slot)], when=_issuer(cx, op.when))
 
 
 @RULES.rule(ir.WaitSignal)
 def wait_signal(cx: Lowering, op: ir.WaitSignal) -> None:
     b = cx.b
     b.touch(cx.views[op.signals].region, Use.READ)  # a signal is not armed again until every thread has seen it
-    operands = [_signal(cx, op.signals, op.slot), cx.scalar(op.phase)]
-    b.branch(cx.scalar(op.when) if op.when else 1, lambda: b.asm(_WAIT, operands))
+    operands = [signal_address(cx, op.signals, op.slot), cx.scalar(op.phase)]
+    when = first_warp(cx, op.when) if op.first_warp else cx.scalar(op.when) if op.when else 1
+    b.branch(when, lambda: b.asm(_WAIT, operands))
+    if op.fence:
+        b.asm(_FENCE)
     for buffer in op.buffers:
-        b.touch(cx.views[buffer].region, Use.RESERVE)
+        if buffer in cx.views:  # tensor memory is shared out before this
+            b.touch(cx.views[buffer].region, Use.RESERVE)
+
+
+@RULES.rule(ir.Arrive)
+def arrive(cx: Lowering, op: ir.Arrive) -> None:
+    b, signal, when = cx.b, signal_address(cx, op.signals, op.slot), cx.scalar(op.when) if op.when else 1
+    if op.after_copies:
+        b.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", [signal], when=when)
+        return
+    if op.fence:
+        b.asm(_FENCE)
+    b.asm("bar.warp.sync 0xffffffff;")  # one lane speaks for all
+    b.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", [signal], when=b.and_(b.compare("eq", U32, cx.lane, 0), when, 1))
 
 
 def _boxes(cx: Lowering, op: ir.CopyBoxIn | ir.CopyBoxOut) -> Iterator[tuple[Operand, list[Operand]]]:
@@ -88,7 +105,7 @@ def _coordinates(first: int, rank: int) -> str:
 @RULES.rule(ir.CopyBoxIn)
 def copy_box_in(cx: Lowering, op: ir.CopyBoxIn) -> None:
     cx.b.touch(cx.views[op.view].region, Use.ENGINE_WRITE)
-    rank, issuer, signal = len(op.shape), _issuer(cx, op.when), _signal(cx, op.signals, op.slot)
+    rank, issuer, signal = len(op.shape), _issuer(cx, op.when), signal_address(cx, op.signals, op.slot)
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     for place, coordinates in _boxes(cx, op):
         text = f"{opcode} [$0], [$1, {_coordinates(3, rank)}], [$2];"
@@ -160,5 +177,5 @@ def build_map(cx: Lowering, op: ir.BuildMap) -> None:
         b.asm("cp.async.bulk.wait_group.read 0;")
 
     b.touch(region, Use.WRITE, "the first warp")
-    b.branch(_first_warp(cx, op.when), build)
+    b.branch(first_warp(cx, op.when), build)
     cx[op.result] = [address]

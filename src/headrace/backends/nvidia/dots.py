@@ -60,7 +60,7 @@ def _warp_dot(cx: Lowering, op: ir.Dot) -> None:
     cx[op.result] = list(sums.values())
 
 
-class _SharedOperand:
+class SharedOperand:
     """Makes the descriptors by which `wgmma` finds an operand in shared memory."""
 
     def __init__(self, cx: Lowering, view: View, depth_axis: int, warpgroups: Sequence[int]) -> None:
@@ -84,10 +84,10 @@ class _SharedOperand:
 def _warpgroup_dot(cx: Lowering, op: ir.Dot) -> None:
     b, fragments = cx.b, _Fragments(cx, op)
     warpgroups = fragments.layout.warps[2:]
-    right = _SharedOperand(cx, cx.views[op.b], 0, [fragments.index_in_b(bit, 0) for bit in warpgroups])
+    right = SharedOperand(cx, cx.views[op.b], 0, [fragments.index_in_b(bit, 0) for bit in warpgroups])
     left = None
     if not op.a.is_tensor:
-        left = _SharedOperand(cx, cx.views[op.a], 1, [fragments.index_in_a(bit, 0) for bit in warpgroups])
+        left = SharedOperand(cx, cx.views[op.a], 1, [fragments.index_in_a(bit, 0) for bit in warpgroups])
     wide = [bit for bit in fragments.columns[3:8] if bit in fragments.layout.registers]
     tiles = fragments.tiles((fragments.columns[0], fragments.lower_rows, *wide))
     count, words = len(tiles[0]), 1 if left else 4

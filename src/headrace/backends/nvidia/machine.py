@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from headrace.backends.nvidia import arithmetic, atomics, bulk, copies, debug, dots, matrices, memory
+from headrace.backends.nvidia import (
+    arithmetic,
+    atomics,
+    bulk,
+    copies,
+    debug,
+    dots,
+    matrices,
+    memory,
+    tcgen05,
+    teams,
+    tensor_memory,
+)
 from headrace.backends.nvidia.printer import entry_name, print_module
 from headrace.ir.plan import LaunchPlan
 from headrace.layout import Layout
@@ -13,7 +25,7 @@ from headrace.targets import Options, Target
 from headrace.thread import Code, Operand
 
 _RULES = Rules(COMMON_RULES)
-for _module in (arithmetic, atomics, bulk, copies, debug, dots, memory):
+for _module in (arithmetic, atomics, bulk, copies, debug, dots, memory, tcgen05, teams, tensor_memory):
     _RULES.update(_module.RULES)
 
 

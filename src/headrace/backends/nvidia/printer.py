@@ -27,7 +27,9 @@ _SCRATCH = """{{
 def entry_name(name: str) -> str:
     """`name` as a PTX identifier that nothing else in the module has."""
     plain = re.sub(r"[^A-Za-z0-9_]", lambda found: f"_u{ord(found[0]):x}", name)
-    reserved = re.fullmatch(r"[_0-9].?|\d.*|smem|scratch|(param|map)_\d+|vprintf|__assertfail|__nv_.*|WARP_SZ", plain)
+    reserved = re.fullmatch(
+        r"[_0-9].?|\d.*|smem|scratch|(param|map|grid)_\d+|vprintf|__assertfail|__nv_.*|WARP_SZ", plain
+    )
     return f"kernel_{plain}" if reserved or not plain else plain
 
 
@@ -37,6 +39,7 @@ def print_module(code: Code, plan: LaunchPlan, target: Target, options: Options,
     params = [f".param .b{max(dtype_named(name).bits, 8)} param_{i}" for i, name in enumerate(plan.params)]
     params += [f".param .align 64 .b8 map_{i}[128]" for i in range(len(plan.tensor_maps))]
     params += [".param .b64 scratch"] * bool(plan.scratch_bytes)
+    params += [f".param .b32 grid_{axis}" for axis in range(3)] * bool(plan.resident)
     widths = {prefix: "pred" if bits == 1 else f"b{bits}" for bits, prefix in PREFIXES.items()}
     lines = [
         ".version 8.7",
@@ -78,6 +81,7 @@ class _Printer:
         self.files: dict[str, int] = {}
         self.location: Location | None = None
         self.labels = 0
+        self.team = "0"  # the operands of its barrier
         self.in_flight = False  # whether a wgmma may be
 
     def text(self, operand: Operand) -> str:
@@ -88,6 +92,8 @@ class _Printer:
         return f"$L{self.labels}"
 
     def code(self, code: Code) -> None:
+        if code.team:
+            self.team = f"{code.team[0]}, {code.team[1]}"
         for node in code.nodes:
             if isinstance(node, Instr):
                 self.instruction(node)
@@ -162,6 +168,10 @@ class _Printer:
                 return _template(detail).format(*results, *args)
             case "thread_id":
                 return f"mov.u32 {results[0]}, %tid.x;"
+            case "block_id" | "num_blocks":
+                return f"mov.u32 {results[0]}, %{'n' * (instr.op == 'num_blocks')}ctaid.x;"
+            case "num_programs" if self.plan.resident:
+                return f"ld.param.b32 {results[0]}, [grid_{detail}];"
             case "program_id" | "num_programs":
                 register = "clusterid" if self.plan.cluster > 1 else "ctaid"
                 return f"mov.u32 {results[0]}, %{'n' * (instr.op == 'num_programs')}{register}.{'xyz'[detail]};"
@@ -181,14 +191,14 @@ class _Printer:
             case "add_shared":
                 return f"red.shared.add.u32 [{args[0]}+{detail}], {args[1]};"
             case "barrier":
-                return f"{_FENCES[detail]}bar.sync 0;"
+                return f"{_FENCES[detail]}bar.sync {self.team};"
         mode = "bfly" if instr.op == "shuffle_xor" else "idx"
         return f"shfl.sync.{mode}.b32 {results[0]}, {args[0]}, {args[1]}, 31, 0xffffffff;"
 
 
 _STRUCTURAL = {
     *("asm", "thread_id", "program_id", "num_programs", "param", "tensor_map", "scratch", "region"),
-    *("load_shared", "store_shared", "add_shared", "barrier", "shuffle", "shuffle_xor"),
+    *("load_shared", "store_shared", "add_shared", "block_id", "num_blocks", "barrier", "shuffle", "shuffle_xor"),
 }
 
 

@@ -1,0 +1,273 @@
+"""Addresses and masks as polynomials in an element's coordinates and in scalars.
+
+The source computes in integers that wrap, and a polynomial does not. The two agree modulo the type's range, so they
+are equal wherever the polynomial is in that range. Each time that this is relied on, by a widening, a comparison or a
+remainder, it is recorded as a *condition*: a bound that a launch can check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import reduce
+
+from headrace import ir
+from headrace.analysis.launch import LaunchExpressions
+from headrace.analysis.polynomial import Polynomial
+from headrace.analysis.uses import Uses
+from headrace.ir import Builder, DType, Value
+from headrace.ir.intervals import limits
+from headrace.ir.plan import Expression, Within
+
+_MOST_TERMS, _DEEPEST, _VAST = 32, 120, 1 << 62
+
+
+class NotAffine(Exception):
+    """Says why, in words for a remark."""
+
+
+@dataclass(frozen=True)
+class Coordinate:
+    """An element's position along one axis of its tile."""
+
+    axis: int
+    side: int
+
+
+@dataclass(frozen=True)
+class Form:
+    """For a pointer, `root` is the parameter that it comes from, and the polynomial counts elements from there."""
+
+    polynomial: Polynomial
+    conditions: tuple[Within, ...] = ()
+    root: Value | None = None
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The part of a mask that says `lesser < greater`."""
+
+    lesser: Polynomial
+    greater: Polynomial
+    conditions: tuple[Within, ...]
+
+
+class Affine:
+    """The atoms are coordinates, and scalars that are not sums or products. Some of those it makes itself."""
+
+    def __init__(self, uses: Uses, launch: LaunchExpressions) -> None:
+        self._uses, self._launch = uses, launch
+        self._forms: dict[Value, Form] = {}
+        self._recipes: dict[Value, list[ir.Op]] = {}  # how to compute each scalar that is in no block
+        self._made: dict[Hashable, Value] = {}
+
+    def form(self, value: Value, depth: int = 0) -> Form:
+        if value not in self._forms:
+            found = self._derive(value, depth + 1) if depth < _DEEPEST else None
+            if found is None or len(found.polynomial) > _MOST_TERMS:
+                if value.shape or value.dtype.pointee:
+                    raise NotAffine(_describe(value))
+                found = Form(Polynomial.of(value))
+            self._forms[value] = found
+        return self._forms[value]
+
+    def bounds(self, mask: Value) -> list[Bound]:
+        """The comparisons of which `mask` is the conjunction."""
+        match op := mask.op:
+            case ir.Binary(kind="and"):
+                return self.bounds(op.left) + self.bounds(op.right)
+            case ir.Broadcast() | ir.Reshape() | ir.Permute():
+                return [
+                    Bound(_viewed(op, bound.lesser), _viewed(op, bound.greater), bound.conditions)
+                    for bound in self.bounds(op.source)
+                ]
+            case ir.Compare(predicate="lt" | "le" | "gt" | "ge") if op.left.dtype.is_integer:
+                left, right = (self._unwrapped(value, 0) for value in op.operands)
+                lesser, greater = (left, right) if op.predicate in ("lt", "le") else (right, left)
+                slack = Polynomial.constant(op.predicate in ("le", "ge"))
+                return [Bound(lesser.polynomial, greater.polynomial + slack, left.conditions + right.conditions)]
+        raise NotAffine("its mask is not just bounds on its indices")
+
+    def is_fixed(self, atom: Hashable) -> bool:
+        """Whether an atom is the same throughout a launch."""
+        return isinstance(atom, Value) and self._launch.exact(atom) is not None
+
+    def expression(self, polynomial: Polynomial) -> Expression:
+        def of_atom(atom: Hashable) -> Expression:
+            if isinstance(atom, Coordinate):
+                return "either", "i64", ("constant", 0), ("constant", atom.side - 1)
+            assert isinstance(atom, Value)
+            if (expression := self._launch.covering(atom)) is None:
+                raise NotAffine(f"no launch can bound {_name(atom)}, which its address or mask depends on")
+            return expression
+
+        def fold(kind: str, parts: list[Expression]) -> Expression:
+            return reduce(lambda left, right: (kind, "i64", left, right), parts)
+
+        terms = [[("constant", c)] * (c != 1 or not atoms) + list(map(of_atom, atoms)) for c, atoms in polynomial]
+        return fold("add", [fold("mul", factors) for factors in terms] or [("constant", 0)])
+
+    def within(self, polynomial: Polynomial, low: int, high: int) -> Within:
+        return Within(self.expression(polynomial), low, high)
+
+    def multiple(self, polynomial: Polynomial, of: int) -> Within:
+        return Within(("rem", "i64", self.expression(polynomial), ("constant", of)), 0, 0)
+
+    def emit(self, b: Builder, polynomial: Polynomial, dtype: DType) -> Value:
+        """Compute a polynomial of scalars, modulo the range of `dtype`."""
+        total = b.constant(0, dtype)
+        for coefficient, atoms in polynomial:
+            term = b.constant(coefficient, dtype)
+            for atom in atoms:
+                assert isinstance(atom, Value)
+                made: dict[Value, Value] = {}
+                for op in self._recipes.get(atom, ()):
+                    b.add(op.clone(made))
+                term = b.binary("mul", b.cast(made.get(atom, atom), dtype), term)
+            total = b.binary("add", total, term)
+        return total
+
+    def _scalar(self, kind: ir.BinaryKind, left: Polynomial, right: Polynomial, dtype: DType) -> Polynomial:
+        """A new atom: the quotient or remainder of two polynomials that are in the range of `dtype`."""
+        key = kind, left, right, dtype
+        if key not in self._made:
+            b = Builder()
+            self._made[key] = b.binary(kind, self.emit(b, left, dtype), self.emit(b, right, dtype))
+            self._recipes[self._made[key]] = b.ops
+        return Polynomial.of(self._made[key])
+
+    def _unwrapped(self, value: Value, depth: int) -> Form:
+        """The form of an integer, with the condition under which it is its very value."""
+        form = self.form(value, depth)
+        match list(form.polynomial):
+            case [(1, (Value(dtype=value.dtype),))]:
+                return form
+        low, high = limits(value.dtype)  # of 64 bits, a little less: an evaluation that overflows gives the whole range
+        return Form(
+            form.polynomial, (*form.conditions, self.within(form.polynomial, max(low, -_VAST), min(high, _VAST)))
+        )
+
+    def _derive(self, value: Value, depth: int) -> Form | None:
+        if value.dtype.is_float or value.dtype is ir.I1:
+            return None
+        match op := value.op:
+            case None:
+                return self._argument(value, depth)
+            case ir.Constant() if value.dtype.is_integer:
+                return Form(Polynomial.constant(int(op.value)))
+            case ir.Arange():
+                return Form(Polynomial.constant(op.start) + Polynomial([(op.size > 1, (Coordinate(0, op.size),))]))
+            case ir.Broadcast() | ir.Reshape() | ir.Permute():
+                source = self.form(op.source, depth)
+                return Form(_viewed(op, source.polynomial), source.conditions, source.root)
+            case ir.Cast() if op.source.dtype.is_integer and op.source.dtype is not ir.I1:
+                widens = op.dtype.bits > op.source.dtype.bits
+                return self._unwrapped(op.source, depth) if widens else self.form(op.source, depth)
+            case ir.Offset():
+                pointer = self.form(op.pointer, depth)
+                offset = (
+                    self.form(op.offset, depth) if op.offset.dtype.bits == 64 else self._unwrapped(op.offset, depth)
+                )
+                return Form(
+                    pointer.polynomial + offset.polynomial, pointer.conditions + offset.conditions, pointer.root
+                )
+            case ir.Binary(kind="add" | "sub" | "mul"):
+                left, right = self.form(op.left, depth), self.form(op.right, depth)
+                combined = getattr(left.polynomial, f"__{op.kind}__")(right.polynomial)
+                return Form(combined, left.conditions + right.conditions)
+            case ir.Binary(kind="shl") if (count := ir.constant_of(op.right)) in range(value.dtype.bits):
+                left = self.form(op.left, depth)
+                return Form(left.polynomial * Polynomial.constant(1 << int(count or 0)), left.conditions)
+            case ir.Binary(kind="rem") if value.shape:
+                return self._remainder(op, depth)
+        return None
+
+    def _remainder(self, op: ir.Binary, depth: int) -> Form | None:
+        """`(start + i) % n` is `start % n + i` if whole tiles fit in both `start` and `n`."""
+        dividend, divisor = self.form(op.left, depth), self._unwrapped(op.right, depth)
+        along = [atom for atom in dividend.polynomial.atoms if isinstance(atom, Coordinate)]
+        if len(along) != 1 or not all(map(self.is_fixed, divisor.polynomial.atoms)):
+            return None
+        steps, side = Polynomial.of(along[0]), along[0].side
+        start = dividend.polynomial - steps
+        if along[0] in start.atoms or start.divided(Polynomial.constant(side))[1]:
+            return None
+        largest = limits(op.result.dtype)[1]
+        conditions = (
+            self.within(dividend.polynomial, 0, largest),
+            self.within(divisor.polynomial, 1, largest),
+            self.multiple(divisor.polynomial, side),
+        )
+        tiles = self._scalar("div", divisor.polynomial, Polynomial.constant(side), op.result.dtype)
+        tile = self._scalar("rem", start.divided(Polynomial.constant(side))[0], tiles, op.result.dtype)
+        return Form(tile * Polynomial.constant(side) + steps, dividend.conditions + divisor.conditions + conditions)
+
+    def _argument(self, value: Value, depth: int) -> Form | None:
+        """A parameter, or a carried value that grows by the same amount on every trip."""
+        loop = self._uses.owner.get(self._uses.block[value])
+        if loop is None:
+            return Form(Polynomial(), root=value) if value.dtype.pointee else None
+        if not isinstance(loop, ir.For) or value is loop.index:
+            return None
+        position, known = loop.carried.index(value), dict(self._forms)
+        self._forms[value] = Form(Polynomial.of(value), root=value if value.dtype.pointee else None)
+        try:
+            following = self.form(loop.body.yields[position], depth)
+        except NotAffine:
+            return None
+        finally:
+            self._forms = known
+        growth = following.polynomial - Polynomial.of(value)
+        if following.root not in (None, value) or any(self._varies_in(loop, atom) for atom in growth.atoms):
+            return None
+        init, start, step = self.form(loop.inits[position], depth), *map(self._plain, (loop.start, loop.step))
+        covered = Polynomial.of(loop.index) - start
+        rate, rest = growth.divided(step)
+        total = rate * covered
+        conditions = init.conditions + following.conditions
+        if rest:
+            total += rest * self._scalar("div", covered, step, loop.index.dtype)
+            conditions += (self.within(covered, *limits(loop.index.dtype)),)
+        return Form(init.polynomial + total, conditions, init.root)
+
+    @staticmethod
+    def _plain(value: Value) -> Polynomial:
+        known = ir.constant_of(value)
+        return Polynomial.of(value) if known is None else Polynomial.constant(int(known))
+
+    def _varies_in(self, loop: ir.For, atom: Hashable) -> bool:
+        if not isinstance(atom, Value):
+            return False
+        if atom in self._recipes:
+            return any(
+                self._varies_in(loop, value)
+                for op in self._recipes[atom]
+                for value in op.operands
+                if value in self._uses.block
+            )
+        owner = self._uses.owner.get(self._uses.block[atom])
+        return owner is not None and loop in (owner, *self._uses.enclosing(owner))
+
+
+def _viewed(view: ir.Broadcast | ir.Reshape | ir.Permute, polynomial: Polynomial) -> Polynomial:
+    """The same polynomial in the coordinates of a view's result."""
+    new_axis = {axis: axis for axis in range(len(view.source.shape))}
+    if isinstance(view, ir.Permute):
+        new_axis = {old: new for new, old in enumerate(view.order)}
+    elif isinstance(view, ir.Reshape):
+        old, new = ({axis: side for axis, side in enumerate(v.shape) if side > 1} for v in (view.source, view.result))
+        if list(old.values()) != list(new.values()):
+            raise NotAffine("a reshape mixes the axes of its address or mask")
+        new_axis = dict(zip(old, new, strict=True))
+    return polynomial.renamed(lambda a: Coordinate(new_axis[a.axis], a.side) if isinstance(a, Coordinate) else a)
+
+
+def _name(value: Value) -> str:
+    at = value.op.location if value.op else None
+    return f"`{value.name}`" if value.name else f"a value at line {at.line}" if at else "a value"
+
+
+def _describe(value: Value) -> str:
+    if isinstance(value.op, ir.Load):
+        return f"its address depends on {_name(value)}, which is loaded from memory"
+    return f"{_name(value)} does not step evenly from element to element"

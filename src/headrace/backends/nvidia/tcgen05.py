@@ -1,0 +1,82 @@
+"""`tcgen05.mma`: one elected thread of the first warp issues every MMA, and every commit.
+
+An instruction takes 32 bytes of depth, up to 128 rows and up to 256 columns. All but its kind is said by a descriptor.
+"""
+
+from __future__ import annotations
+
+from headrace import ir
+from headrace.backends.nvidia.bulk import elected, first_warp, signal_address
+from headrace.backends.nvidia.dots import SharedOperand
+from headrace.backends.nvidia.tensor_memory import FENCE_AFTER_SYNC, TensorView
+from headrace.lower.context import Lowering, Rules
+from headrace.thread import Operand, Use
+
+RULES = Rules()
+
+_KINDS = {ir.F16: "f16", ir.BF16: "f16", ir.F32: "tf32", ir.E4M3: "f8f6f4", ir.E5M2: "f8f6f4", ir.I8: "i8", ir.U8: "i8"}
+_FACTOR_CODES = {ir.F16: 0, ir.BF16: 1, ir.F32: 2, ir.E4M3: 0, ir.E5M2: 1, ir.U8: 0, ir.I8: 1}
+_SCALED_KINDS = {1: "mxf8f6f4", 2: "mxf4", 4: "mxf4nvf4"}  # by how many scales of a row one instruction takes
+_E2M1_CODE = 1
+_DESCRIPTOR_VERSION = 1 << 14  # in the upper word; the rest is as for wgmma
+
+
+def _shared_operand(cx: Lowering, value: ir.Value, depth_axis: int) -> SharedOperand:
+    operand = SharedOperand(cx, cx.views[value], depth_axis, ())
+    operand.high |= _DESCRIPTOR_VERSION
+    return operand
+
+
+def _descriptor(op: ir.Mma, rows: int, columns: int, transposes: tuple[bool, bool]) -> int:
+    """Less, for a scaled product, the byte of a word at which its scales start."""
+    a, b = (_E2M1_CODE if op.scales and value.dtype is ir.U8 else _FACTOR_CODES[value.dtype] for value in (op.a, op.b))
+    sums = (op.scales[0].dtype is ir.U8) << 23 if op.scales else (1 if op.acc.dtype.is_float else 2) << 4
+    return sums | a << 7 | b << 10 | transposes[0] << 15 | transposes[1] << 16 | columns // 8 << 17 | rows // 16 << 24
+
+
+@RULES.rule(ir.Mma)
+def mma(cx: Lowering, op: ir.Mma) -> None:
+    b, (height, width), depth, step = cx.b, op.acc.shape, op.a.shape[1], 32 // op.a.dtype.itemsize
+    rows, columns = min(height, 128), min(width, 256)
+    sums, *scales = (TensorView.of(cx, view) for view in (op.acc, *op.scales))
+    left = TensorView.of(cx, op.a) if isinstance(op.a.type, ir.TensorBuffer) else _shared_operand(cx, op.a, 1)
+    right = _shared_operand(cx, op.b, 0)
+    for view in (sums, left, *scales):
+        if isinstance(view, TensorView):
+            b.touch(view.region, Use.ENGINE_READ)
+    b.touch(sums.region, Use.ENGINE_WRITE)
+
+    descriptor = _descriptor(op, rows, columns, (isinstance(left, SharedOperand) and left.transposed, right.transposed))
+    count = op.scales[0].shape[1] * step // depth if scales else 0
+    kind = f"{_SCALED_KINDS[count]}.block_scale.scale_vec::{count}X" if scales else _KINDS[op.a.dtype]
+    operands = f"[$0], {'[$1]' if isinstance(left, TensorView) else '$1'}, $2, $3, {'[$5], [$6], ' * bool(scales)}$4"
+
+    def instruction(issuer: Operand, row: int, column: int, k: int) -> None:
+        group = k // step * count
+        args = [
+            b.add(sums.address, sums.at(row, column)),
+            b.add(left.address, left.at(row, k)) if isinstance(left, TensorView) else left.at(row * depth + k),
+            right.at(k * width + column),
+            b.register(descriptor | group % 4 << 29 | group % 4 << 4, 32),
+            b.register(cx.scalar(op.accumulate) if op.accumulate and k == 0 else 1, 1),
+            *(b.add(view.address, view.at(first, group)) for view, first in zip(scales, (row, column), strict=False)),
+        ]
+        b.asm(f"tcgen05.mma.cta_group::1.kind::{kind} {operands};", args, when=issuer)
+
+    def issue() -> None:
+        b.asm(FENCE_AFTER_SYNC)
+        issuer = elected(cx)
+        for row in range(0, height, rows):
+            for column in range(0, width, columns):
+                for k in range(0, depth, step):
+                    instruction(issuer, row, column, k)
+
+    b.branch(first_warp(cx, op.when), issue)
+
+
+@RULES.rule(ir.CommitMmas)
+def commit_mmas(cx: Lowering, op: ir.CommitMmas) -> None:
+    cx.b.touch(cx.views[op.signals].region, Use.ENGINE_WRITE)
+    issuer = cx.b.and_(elected(cx), first_warp(cx, op.when), 1)
+    text = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];"
+    cx.b.asm(text, [signal_address(cx, op.signals, op.slot)], when=issuer)

@@ -1,0 +1,47 @@
+"""Warp specialisation: teams, the registers that they trade, and the named barriers by which warpgroups take turns."""
+
+from __future__ import annotations
+
+from headrace import ir
+from headrace.ir import U32
+from headrace.lower.context import Lowering, Rules
+
+RULES = Rules()
+
+_FIRST_TURN = 14  # the last two named barriers; each team has one of those before
+
+
+@RULES.rule(ir.Team)
+def team(cx: Lowering, op: ir.Team) -> None:
+    """ptxas allots registers by branch, so no thread may seem able to go from one team's code into another's."""
+    b, whole = cx.b, (cx.warps, cx.thread, cx.warp)
+
+    def work() -> None:
+        b.code.team = op.first_warp // 4 + 1, op.warps * cx.target.lanes
+        cx.warps, cx.warp = op.warps, b.and_(cx.warp, op.warps - 1)
+        cx.thread = b.and_(cx.thread, op.warps * cx.target.lanes - 1)
+        cx.run(op.body)
+        if op.body.find(ir.CopyAsync):
+            b.asm("cp.async.wait_all;")
+
+    def group() -> None:
+        if op.registers:
+            b.asm(f"setmaxnreg.{'dec' if op.first_warp else 'inc'}.sync.aligned.u32 {op.registers};")
+        b.branch(b.compare("lt", U32, cx.warp, op.first_warp + op.warps) if op.warps % 4 else 1, work)
+        b.asm("ret;")
+
+    if not op.first_warp:
+        b.emit("barrier", detail="shared")  # every team sees the signals initialised
+    b.branch(b.compare("lt", U32, b.sub(cx.warp, op.first_warp), -(-op.warps // 4) * 4), group, final=True)
+    cx.warps, cx.thread, cx.warp = whole
+
+
+@RULES.rule(ir.Turn)
+def turn(cx: Lowering, op: ir.Turn) -> None:
+    b = cx.b
+    group = b.shr(cx.warp, 2)
+    mine, others = b.add(group, _FIRST_TURN), b.add(b.xor(group, 1), _FIRST_TURN)
+    text, barrier = ("bar.sync $0, 256;", mine) if op.step in ("take", "end") else ("bar.arrive $0, 256;", others)
+    # The first warpgroup starts: the second passes it a turn, and it takes the one that is left over.
+    when = {"begin": b.compare("eq", U32, group, 1), "end": b.compare("eq", U32, group, 0)}.get(op.step, 1)
+    b.branch(when, lambda: b.asm(text, [barrier]))

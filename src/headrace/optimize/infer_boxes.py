@@ -1,0 +1,213 @@
+"""Recognising the pointer accesses that are boxes of a strided tensor, so that the bulk copy engine can do them.
+
+An address is `root + sum(stride * (origin + coordinate))`. A mask gives an axis its extent, and thereby its origin.
+Whatever else varies in the address, a batch or a head, becomes an axis of its own with a side of one: folded into the
+rows, it would make a partial tile read the next head's rows where it should read zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from math import gcd, prod
+
+from headrace import ir
+from headrace.analysis import Alignment, Guards, LaunchExpressions, Uses
+from headrace.analysis.affine import Affine, Bound, Coordinate, NotAffine
+from headrace.analysis.launch import unproved
+from headrace.analysis.polynomial import Polynomial
+from headrace.ir import I32, I64, Builder, Edits, Kernel, Remarks, Value
+from headrace.ir.plan import Addressable, Within
+
+_BOUNDLESS = 0x7FFF0000  # the extent of an axis that no mask bounds
+_ONE = Polynomial.constant(1)
+_SMALLEST_STORE = 8192  # bytes; a smaller tile is quicker to store directly
+
+
+@dataclass
+class _Axis:
+    stride: Polynomial
+    side: int = 1
+    of_tile: int | None = None
+    origin: Polynomial = field(default_factory=Polynomial)
+    extent: Polynomial | None = None
+    clips_below: bool = False  # whether the mask, like the engine, drops negative indices
+
+
+@dataclass
+class _Box:
+    root: Value
+    start: Polynomial
+    axes: list[_Axis]
+    conditions: list[Within]
+
+
+def infer_boxes(kernel: Kernel, alignment: Alignment, guards: Guards, remarks: Remarks) -> None:
+    """Convert the accesses around warpgroup dots in loops. Elsewhere, plain accesses are as quick or quicker."""
+    uses, edits = Uses(kernel.body), Edits(kernel.body)
+    finder = _Finder(Affine(uses, LaunchExpressions(kernel)), alignment)
+    for access in _candidates(kernel, uses):
+        try:
+            box = finder.box(access)
+        except NotAffine as refusal:
+            remarks.missed(access.location, "bulk copy", str(refusal))
+            continue
+        needed = unproved(box.conditions)
+        if needed is None or not guards.assume(Addressable(), *needed):
+            reason = "in this launch an address is misaligned, an offset may overflow or be negative, or a `%` may wrap"
+            remarks.missed(access.location, "bulk copy", reason if guards.checked else "it needs guards")
+            continue
+        _replace(access, box, finder.affine, edits)
+        remarks.done(
+            access.location, "bulk copy", f"its pointers are a box of rank {len(box.axes)} in `{box.root.name}`"
+        )
+    edits.apply()
+
+
+def _candidates(kernel: Kernel, uses: Uses) -> list[ir.Access]:
+    dots = [dot for dot in kernel.find(ir.Dot) if dot.unit in ("warpgroup", "tensor") and uses.loop_depth(dot)]
+    feeding = uses.closure(dots)
+    operands = set()
+    for value in (value for dot in dots for value in (dot.a, dot.b)):
+        while isinstance(value.op, ir.Permute):
+            value = value.op.source
+        operands.add(value.op)
+    busy = {loop for dot in dots for loop in uses.enclosing(dot) if dot in loop.regions[-1].ops}
+
+    def is_wanted(op: ir.Access) -> bool:
+        if isinstance(op, ir.Load):
+            return op in operands or (op in feeding and uses.owner.get(uses.block[op]) in busy)
+        sums = isinstance(op, ir.Atomic) and op.kind == "add" and op.ordering == "relaxed" and not uses.users[op.result]
+        large = prod(op.pointer.shape) * ir.pointee_of(op.pointer).itemsize >= _SMALLEST_STORE
+        return large and (isinstance(op, ir.Store) or (sums and op.result.dtype in (ir.F16, ir.BF16, ir.F32, I32)))
+
+    return [op for op in kernel.find(ir.Access) if dots and op.pointer.shape and is_wanted(op)]
+
+
+class _Finder:
+    def __init__(self, affine: Affine, alignment: Alignment) -> None:
+        self.affine, self.alignment = affine, alignment
+
+    def fixed(self, polynomial: Polynomial) -> Polynomial:
+        """The terms that the launcher can compute."""
+        return polynomial.where(lambda atoms: all(map(self.affine.is_fixed, atoms)))
+
+    def box(self, access: ir.Access) -> _Box:
+        if isinstance(access, ir.Load) and (access.other is not None or access.effects != ir.Effect.READS):
+            raise NotAffine("it is volatile, or masked lanes must read something other than the zero of a bulk copy")
+        form, unit = self.affine.form(access.pointer), 16 // ir.pointee_of(access.pointer).itemsize
+        assert form.root is not None
+        axes, rest = self.tile_axes(form.polynomial, access.pointer.shape)
+        conditions = list(form.conditions)
+        for bound in sorted(self.affine.bounds(access.mask) if access.mask else [], key=_is_lower):
+            rest = self.clip(axes, bound, rest)
+            conditions += bound.conditions
+        rest = self.place_offsets(axes, rest, unit)
+        inner = axes[-1]
+        if len(axes) > 5 or inner.side < unit:
+            raise NotAffine("a box needs rows of 16 bytes or more, and at most five axes")
+        if self.alignment[form.root][0].multiple < unit or self.multiple(inner.origin) % unit:
+            raise NotAffine("its rows are not known to start at multiples of 16 bytes")
+        # The engine clips a store's rows only to the next 16 bytes.
+        aligned = [rest, *(axis.stride for axis in axes[:-1])]
+        aligned += [inner.extent] if inner.extent is not None and not isinstance(access, ir.Load) else []
+        conditions += [self.affine.multiple(length, unit) for length in aligned if self.multiple(length) % unit]
+        for axis in axes:
+            lowest = -_BOUNDLESS if axis.clips_below and isinstance(access, ir.Load) else 0
+            conditions.append(self.affine.within(axis.origin, lowest, _BOUNDLESS - axis.side))
+            conditions += [] if axis.extent is None else [self.affine.within(axis.extent, 1, _BOUNDLESS)]
+        return _Box(form.root, rest, axes, conditions)
+
+    def multiple(self, polynomial: Polynomial) -> int:
+        def of_atom(atom: Hashable) -> int:
+            return self.alignment[atom][0].multiple if isinstance(atom, Value) and atom in self.alignment else 1
+
+        return gcd(*(coefficient * prod(map(of_atom, atoms)) for coefficient, atoms in polynomial))
+
+    def tile_axes(self, address: Polynomial, shape: ir.Shape) -> tuple[list[_Axis], Polynomial]:
+        """The tile's own axes, with the contiguous one last, and the part of the address that is none of theirs."""
+        axes = []
+        for number, side in enumerate(shape):
+            if side > 1:
+                stride, address = address.divided(Polynomial.of(Coordinate(number, side)))
+                if not stride or self.fixed(stride) != stride or any(coefficient < 0 for coefficient, _ in stride):
+                    raise NotAffine(
+                        f"along axis {number} its stride is not positive, or does not follow from arguments"
+                    )
+                axes.append(_Axis(stride, side, number))
+        axes.sort(key=lambda axis: axis.stride == _ONE)
+        if not axes or axes[-1].stride != _ONE:
+            raise NotAffine("it is not contiguous along any axis")
+        return axes, address
+
+    def clip(self, axes: list[_Axis], bound: Bound, rest: Polynomial) -> Polynomial:
+        """Make `bound` an edge of the tensor. Gives what then remains of the address."""
+        lower = _is_lower(bound)
+        index, limit = (bound.greater - _ONE, bound.lesser) if lower else (bound.lesser, bound.greater)
+        for axis in axes:
+            origin = index - (limit - self.fixed(limit)) - Polynomial.of(Coordinate(axis.of_tile or 0, axis.side))
+            if not any(isinstance(atom, Coordinate) for atom in origin.atoms):
+                break
+        else:
+            raise NotAffine("a comparison in its mask is not a bound along one axis")
+        if axis.extent is None and not lower:
+            after = rest - origin * axis.stride
+            if len(after - self.fixed(after)) > len(rest - self.fixed(rest)) - len(origin - self.fixed(origin)):
+                raise NotAffine("a bound in its mask does not follow from the arguments alone")
+            axis.origin, axis.extent = origin, self.fixed(limit)
+            return after
+        if origin == axis.origin and (not self.fixed(limit) if lower else self.fixed(limit) == axis.extent):
+            axis.clips_below |= lower
+            return rest
+        raise NotAffine("its mask bounds one axis in more ways than `0 <= index < extent`")
+
+    def place_offsets(self, axes: list[_Axis], rest: Polynomial, unit: int) -> Polynomial:
+        """Give each varying term to an axis that has no extent, or to a new one. What remains moves the base."""
+        varying = rest - self.fixed(rest)
+        for axis in axes:
+            if axis.extent is None:
+                moves = varying.divided(axis.stride)[0]
+                if axis is axes[-1]:  # a whole matrix is a long way to go along a row
+                    moves = moves.where(lambda atoms: not any(map(self.affine.is_fixed, atoms)))
+                axis.origin, varying = moves, varying - moves * axis.stride
+        while varying:
+            coefficient, atoms = next(iter(varying))
+            stride = Polynomial([(abs(coefficient), tuple(filter(self.affine.is_fixed, atoms)))])
+            origin, varying = varying.divided(stride)
+            axes.insert(0, _Axis(stride, origin=origin))
+        # An origin that counts down needs the fixed terms that it counts down from.
+        rest = self.fixed(rest)
+        for axis in axes:
+            if axis.extent is None and any(coefficient < 0 for coefficient, _ in axis.origin):
+                moves, rest = rest.divided(axis.stride)
+                axis.origin += moves
+        return rest
+
+
+def _is_lower(bound: Bound) -> bool:
+    return any(isinstance(atom, Coordinate) for atom in bound.greater.atoms)
+
+
+def _replace(access: ir.Access, box: _Box, affine: Affine, edits: Edits) -> None:
+    b = edits.before(access)
+    base = b.offset(box.root, affine.emit(b, box.start, I64))
+    extents = tuple(affine.emit(b, axis.extent or Polynomial.constant(_BOUNDLESS), I32) for axis in box.axes)
+    strides = tuple(affine.emit(b, axis.stride, I64) for axis in box.axes)
+    origin = tuple(affine.emit(b, axis.origin, I32) for axis in box.axes)
+    shape, own = tuple(axis.side for axis in box.axes), [axis for axis in box.axes if axis.of_tile is not None]
+    in_tile = sorted(own, key=lambda axis: axis.of_tile or 0)
+    if isinstance(access, ir.Load):
+        tile = b(ir.LoadBox(base, extents, strides, origin, shape, inferred=True))
+        tile = _rearranged(b, tile, own, in_tile, access.pointer.shape)
+        tile.name = access.result.name
+        edits.replace(access, tile)
+    else:
+        assert isinstance(access, ir.Store | ir.Atomic)
+        value = _rearranged(b, access.value, in_tile, own, shape)
+        b.add(ir.StoreBox(base, extents, strides, origin, value, "add" if access.results else None, inferred=True))
+        edits.replace(access, *[access.value] * len(access.results))
+
+
+def _rearranged(b: Builder, tile: Value, old: list[_Axis], new: list[_Axis], shape: ir.Shape) -> Value:
+    plain = b(ir.Reshape(tile, tuple(axis.side for axis in old)))
+    return b(ir.Reshape(b(ir.Permute(plain, tuple(map(old.index, new)))), shape))
