@@ -9,7 +9,7 @@ PATHS = """
     backends backends.compiler backends.driver backends.nvidia.driver compiler compiler.compiler compiler.errors errors
     knobs language language.core language.extra language.extra.cuda language.extra.cuda.libdevice
     language.extra.libdevice language.math language.standard runtime runtime.autotuner runtime.cache runtime.driver
-    runtime.errors runtime.interpreter runtime.jit testing tools tools.tensor_descriptor
+    _C _C.libtriton profiler runtime.errors runtime.interpreter runtime.jit testing tools tools.tensor_descriptor
 """
 
 
@@ -37,7 +37,7 @@ import headrace, importlib.util, importlib.metadata
 headrace.install()
 import triton
 print(importlib.util.find_spec("triton.experimental"), hasattr(triton.backends.compiler, "AttrsDescriptor"))
-print(hasattr(triton, "profiler"), triton.__version__, importlib.metadata.version("triton"))
+print(hasattr(triton, "AsyncCompileMode"), triton.__version__, importlib.metadata.version("triton"))
 """
     assert run(program) == ["None", "False", "False", "3.7.1", "3.7.1"]
 

@@ -119,6 +119,20 @@ def test_an_array_reaches_all_of_its_storage_and_no_further():
         double[(1,)](whole, whole[9:], 8)
 
 
+def test_a_kernel_may_follow_the_addresses_that_it_is_given_and_no_others():
+    @triton.jit
+    def follow(table, address: tl.int64, skip):
+        source = tl.load(table + tl.program_id(0)).to(tl.pointer_type(tl.float32))
+        tl.store(address.to(tl.pointer_type(tl.float32)) + tl.program_id(0), tl.load(source + skip))
+
+    first, second, out = torch.tensor([3.0]), torch.tensor([4.0]), torch.zeros(2)
+    table = torch.tensor([first.data_ptr(), second.data_ptr()])
+    follow[(2,)](table, np.int64(out.data_ptr()), 0)
+    assert out.tolist() == [3, 4]
+    with pytest.raises(OutOfBoundsError):
+        follow[(2,)](table, out.data_ptr(), 2)
+
+
 def test_a_read_only_array_is_not_written():
     out = np.frombuffer(bytes(32), np.float32)
     with pytest.raises(OutOfBoundsError):

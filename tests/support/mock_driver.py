@@ -204,6 +204,9 @@ class MockDriver:
     def cuEventRecord(self, event, stream):
         self.events[event - 1] = self.clock
 
+    def cuEventSynchronize(self, event):
+        assert self.events[event - 1] is not None
+
     def cuEventElapsedTime(self, out, start, end):
         put(c_float, out, self.events[end - 1] - self.events[start - 1])
 

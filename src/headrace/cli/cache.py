@@ -8,7 +8,13 @@ from collections import Counter
 
 from headrace.runtime import store
 
-_KINDS = {".code": "compiled kernels", ".cubin": "binaries", ".tuning": "autotuning results", ".partial": "unfinished"}
+_KINDS = {
+    ".code": "compiled kernels",
+    ".cubin": "binaries",
+    ".tuning": "autotuning results",
+    ".ptx": "libdevice functions",
+    ".partial": "unfinished",
+}
 
 
 def main(action: str) -> int:

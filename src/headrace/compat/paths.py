@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 MODULES = {
+    "headrace._C": "headrace.compat.native",
+    "headrace._C.libtriton": "headrace.compat.native.libtriton",
     "headrace.backends.compiler": "headrace.compat.backends",
     "headrace.backends.driver": "headrace.compat.backends",
     "headrace.backends.nvidia.compiler": "headrace.compat.backends",
@@ -28,6 +30,8 @@ MODULES = {
     "headrace.compiler.errors": "headrace.runtime.errors",
     "headrace.errors": "headrace.runtime.errors",
     "headrace.knobs": "headrace.runtime.knobs",
+    "headrace.profiler": "headrace.compat.profiler",
+    "headrace.profiler.viewer": "headrace.compat.profiler.viewer",
     "headrace.runtime._allocation": "headrace.runtime.scratch",
     "headrace.runtime.cache": "headrace.compat.cache",
     "headrace.runtime.interpreter": "headrace.compat.interpreter",

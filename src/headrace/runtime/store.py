@@ -70,7 +70,8 @@ def write_atomically(path: Path, contents: bytes) -> None:
 def files() -> list[Path]:
     """The entries, and what killed writers have left. The directory may be shared, so nothing else is listed."""
     try:
-        return sorted(path for path in directory().iterdir() if _OURS.fullmatch(path.name))
+        own = [path for path in directory().iterdir() if _OURS.fullmatch(path.name)]
+        return sorted([*own, *directory().glob(f"libdevice/{'[0-9a-f]' * 32}.ptx")])
     except OSError:
         return []
 
