@@ -50,7 +50,7 @@ _scopes = _Scopes()
 
 
 def start(name: str | None = None, **how: object) -> int:
-    """Begin a profile, which `finalize` writes to `<name>.hatchet`. There is one way to measure, whatever `how` says."""
+    """Begin a profile, which `finalize` writes to `<name>.hatchet`. Options in `how` change nothing."""
     number = max(_sessions, default=-1) + 1
     _sessions[number] = _Session(name or "proton")
     activate(number)
