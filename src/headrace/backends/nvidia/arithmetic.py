@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from headrace.backends.nvidia import casts, fp8, inline_asm, libdevice
+from headrace.backends.nvidia import casts, inline_asm, libdevice
 from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, is_packed, origin, permute_bytes
 from headrace.backends.nvidia.spelling import as_bf16_fma, float_opcode, type_name
-from headrace.ir import BF16, F16, F32, F64, I32, U8, U32, Binary, Compare, DType, Fma, Reduce, Select, Unary
-from headrace.lower import elementwise
+from headrace.ir import BF16, F16, F32, F64, I32, U32, Binary, Compare, DType, Fma, Reduce, Select, Unary
+from headrace.lower import elementwise, float8
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.reduce import Reduction
 from headrace.lower.table import Row
 from headrace.thread import Kind, Operand, ThreadBuilder
-from headrace.thread.floats import FORMATS
 
 RULES = Rules(casts.RULES | inline_asm.RULES | libdevice.RULES)
 
@@ -75,13 +74,8 @@ def unary(cx: Lowering, op: Unary) -> None:
         libdevice.apply_function(cx, op, f"__nv_{op.kind}{'f' * (dtype is F32)}")
     elif dtype in (F16, BF16):
         _on_halves(cx, op, op.kind)
-    elif fp8.is_fp8(dtype):
-
-        def magnitude(value: Operand) -> Operand:
-            is_nan = 0 if FORMATS[dtype].signed_zero else b.compare("eq", U8, value, FORMATS[dtype].nan)
-            return b.select(is_nan, value, b.and_(value, 0x7F, 8), 8)
-
-        elementwise.each(cx, op, magnitude)
+    elif float8.is_fp8(dtype):
+        elementwise.each(cx, op, lambda value: float8.magnitude(b, value, dtype))
     else:
         elementwise.unary(cx, op)
 
@@ -129,7 +123,7 @@ def compare(cx: Lowering, op: Compare) -> None:
         widened = [casts.Caster(cx.b, cx.target).convert(pair, op.left.dtype, F16) for pair in pairs]
         return [cx.b.compare(op.predicate, F16, left, right) for left, right in zip(*widened, strict=True)]
 
-    if fp8.is_fp8(op.left.dtype):
+    if float8.is_fp8(op.left.dtype):
         by_pairs(cx, op, as_f16)
     else:
         elementwise.compare(cx, op)

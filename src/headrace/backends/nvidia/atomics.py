@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from headrace.backends.nvidia.memory import address_operand, operands_of, vector_groups, vector_operand, vector_width
+from headrace.backends.nvidia.memory import address_operand, vector_operand
 from headrace.backends.nvidia.spelling import type_name
-from headrace.ir import BF16, F16, F32, U8, U16, U32, U64, Atomic, Block, CompileError, Effect, For, Op, While, integer
+from headrace.ir import BF16, F16, F32, U8, U16, U32, U64, Atomic, CompileError, integer
+from headrace.lower.accesses import finish_atomic, operands_of, orders, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.table import Spread, Table
 from headrace.thread import Operand, Reg
 
 RULES = Rules()
@@ -23,9 +23,7 @@ _ORDERINGS = {(False, False): "relaxed", (False, True): "acquire", (True, False)
 @RULES.rule(Atomic)
 def atomic(cx: Lowering, op: Atomic) -> None:
     b, layout, used = cx.b, cx.layout(op.pointer), cx.is_used(op.result)
-    earlier, later = _accesses_around(cx.kernel.body, op)
-    release = earlier and op.ordering in ("release", "acq_rel")
-    acquire = later and op.ordering in ("acquire", "acq_rel")
+    release, acquire = orders(cx, op)
     updater = _Updater(cx, op, reads=used or acquire)
     groups, writer = vector_groups(cx, op, updater.width), cx.is_writer(layout)
 
@@ -40,30 +38,7 @@ def atomic(cx: Lowering, op: Atomic) -> None:
         old.update(zip(group, updater.update(group, b.and_(masks[group[0]], writer, 1)), strict=True))
     if acquire:
         b.asm(f"fence.acq_rel.{op.scope};", when=writer if fenced else 0)
-
-    values, dtype = [old[register] for register in range(len(old))], op.value.dtype
-    if used and layout.copies >= cx.target.lanes:
-        spread = Spread.of(layout)
-        table = Table.between(cx, spread, spread, [dtype], "an atomic's result")
-        table.write(spread, [[value] for value in values])
-        if acquire:
-            b.barrier()
-        values = [value for (value,) in table.read(spread)]
-    else:
-        if acquire:
-            b.barrier()
-        if used and layout.copies:
-            values = b.shuffle(values, dtype.bits, b.and_(cx.thread, cx.target.lanes - 1 - layout.copies))
-    cx[op.result] = values
-
-
-def _accesses_around(body: Block, op: Op) -> tuple[bool, bool]:
-    """Whether global memory may be accessed before `op`, and after it. If not, that side has nothing to order."""
-    accesses = [other for other in body.walk() if other.effects & (Effect.READS | Effect.WRITES)]
-    loops = [other for other in body.walk() if isinstance(other, For | While)]
-    if op not in accesses or any(op in region.walk() for loop in loops for region in loop.regions):
-        return True, True
-    return accesses[0] is not op, accesses[-1] is not op
+    finish_atomic(cx, op, old, acquire)
 
 
 class _Updater:

@@ -11,6 +11,7 @@ from headrace.backends.nvidia import fp8
 from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, origin, permute_bytes, place_of
 from headrace.backends.nvidia.spelling import type_name
 from headrace.ir import BF16, E4M3, E5M2, F16, F32, F64, I8, U8, Cast, DType
+from headrace.lower import float8
 from headrace.lower.context import Lowering, Rules
 from headrace.targets import Target
 from headrace.thread import Operand, ThreadBuilder
@@ -37,9 +38,9 @@ class Caster:
         b = self.b
         if source is dtype:
             return pair
-        if fp8.is_fp8(source):
+        if float8.is_fp8(source):
             return self.convert(b.halves(self._fp8_to_f16(pair, source), 16), F16, dtype, toward_zero)
-        if fp8.is_fp8(dtype):
+        if float8.is_fp8(dtype):
             return self._to_fp8(pair, source, dtype, toward_zero)
         if source is BF16 and dtype.bits > 1:
             return self.convert([self._bf16_to_f32(value) for value in pair], F32, dtype, toward_zero)
@@ -97,7 +98,7 @@ class Caster:
         floats = [fp8.round_to_odd(b, value) for value in pair] if source is F64 else self.convert(pair, source, F32)
         if native:
             return b.halves(instruction(b, f"cvt.rn.satfinite.{_NATIVE_FP8[dtype]}.f32", floats[::-1], width=16), 8)
-        return [fp8.narrow(b, value, dtype, toward_zero) for value in floats]
+        return [float8.narrow(b, value, dtype, toward_zero) for value in floats]
 
 
 def _may_go_through_f32(pair: Pair, source: DType, dtype: DType) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from headrace import ir
-from headrace.backends.nvidia.memory import address_operand, cache_policy, operands_of, vector_groups, vector_width
+from headrace.backends.nvidia.memory import address_operand, cache_policy
+from headrace.lower.accesses import operands_of, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.shared import addresses, offsets_of, owner
 from headrace.thread import Use

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from headrace.backends.nvidia.packing import instruction, permute_bytes, place_of
-from headrace.ir import E4M3, E4M3_BIAS15, E5M2, F16, F32, U8, U32, DType
+from headrace.ir import E4M3, E4M3_BIAS15, E5M2, F16, U32, DType
+from headrace.lower.float8 import to_f32
 from headrace.thread import Operand, ThreadBuilder
 from headrace.thread.floats import FORMATS, encode
 
 _BOTH = 0x1_0001  # times a 16-bit constant: that constant in both halves
 
 
-def is_fp8(dtype: DType) -> bool:
-    return dtype.is_float and dtype.bits == 8
-
-
 def widen(b: ThreadBuilder, both: Operand, dtype: DType) -> Operand:
     """Two 8-bit floats, in 16 bits, as two f16 in 32. Each format fits in f16 exactly."""
     if not FORMATS[dtype].signed_zero:
-        low, high = (_to_f32(b, byte, dtype) for byte in b.halves(both, 8))
+        low, high = (to_f32(b, byte, dtype) for byte in b.halves(both, 8))
         return instruction(b, "cvt.rn.f16x2.f32", (high, low))
     word, half = place_of(b, both)
     first, second = 2 * half, 2 * half + 1
@@ -30,31 +27,6 @@ def widen(b: ThreadBuilder, both: Operand, dtype: DType) -> Operand:
     # Only NaN, whose seven bits are all set, carries into the top bit of the exponent, and so stays a NaN.
     moved = b.or_(moved, b.and_(b.add(moved, 0x0080 * _BOTH), 0x4000 * _BOTH))
     return instruction(b, "mul.rn.f16x2", (moved, encode(2.0 ** (15 - FORMATS[E4M3].bias), F16) * _BOTH))
-
-
-def _to_f32(b: ThreadBuilder, byte: Operand, dtype: DType) -> Operand:
-    form, code = FORMATS[dtype], b.resize(byte, U8, 32)
-    moved = b.or_(b.shl(b.and_(code, 0x7F), 23 - form.mantissa), b.shl(b.and_(code, 0x80), 24))
-    scaled = instruction(b, "mul.rn.f32", (moved, encode(2.0 ** (127 - form.bias), F32)))
-    return b.select(b.compare("eq", U32, code, form.nan), FORMATS[F32].nan, scaled)
-
-
-def narrow(b: ThreadBuilder, value: Operand, dtype: DType, toward_zero: bool) -> Operand:
-    """An f32 as an 8-bit float, saturated."""
-    form = FORMATS[dtype]
-    dropped = 23 - form.mantissa
-    largest = (form.largest << dropped) + (127 - form.bias << 23)
-    magnitude: Operand = b.compute("min", F32, b.compute("abs", F32, value), largest)
-    if not toward_zero:
-        # Adding a number whose last place is the result's makes the adder round, to subnormal results too.
-        binade = b.compute("max", U32, b.and_(magnitude, 0x7F80_0000), encode(2.0 ** (1 - form.bias), F32))
-        magic = b.add(binade, dropped << 23)
-        magnitude = instruction(b, "sub.rn.f32", (instruction(b, "add.rn.f32", (magnitude, magic)), magic))
-    code = b.shr(instruction(b, "mul.rz.f32", (magnitude, encode(2.0 ** (form.bias - 127), F32))), dropped)
-    signed = b.or_(code, b.and_(b.shr(value, 24), 0x80))
-    if not form.signed_zero:
-        signed = b.select(b.compare("eq", U32, code, 0), 0, signed)
-    return b.resize(b.select(b.compare("ne", F32, value, value), form.nan, signed), U32, 8)
 
 
 def round_to_odd(b: ThreadBuilder, value: Operand) -> Operand:

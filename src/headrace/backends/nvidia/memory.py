@@ -1,31 +1,16 @@
-"""Loads from and stores to global memory, and what every kind of access shares."""
+"""Loads from and stores to global memory, and the operands that every kind of access shares."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from headrace.ir import Access, Load, Store, Value, pointee_of
-from headrace.layout import axis_bits, log2
+from headrace.ir import Load, Store
+from headrace.lower.accesses import operands_of, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
 from headrace.thread import Kind, Operand, Reg, ThreadBuilder
 from headrace.thread.integers import split
 
 RULES = Rules()
-
-_WIDEST = 16  # bytes
-
-
-def vector_width(cx: Lowering, op: Access) -> int:
-    """How many elements one instruction can access."""
-    if op.vector is None or not op.pointer.shape:
-        return 1
-    return min(op.vector.width, _WIDEST // pointee_of(op.pointer).itemsize, cx.layout(op.pointer).run(op.vector.axis))
-
-
-def vector_groups(cx: Lowering, op: Access, width: int) -> list[list[int]]:
-    """The registers of each access of `width` elements, in the order of their addresses."""
-    layout = cx.layout(op.pointer)
-    return layout.groups(axis_bits(layout.shape, op.vector.axis)[: log2(width)] if op.vector and width > 1 else ())
 
 
 def address_operand(b: ThreadBuilder, address: Operand, number: int) -> tuple[Reg, str]:
@@ -46,11 +31,6 @@ def vector_operand(first: int, count: int) -> str:
     """The text for `count` consecutive operands of an "asm"."""
     names = ", ".join(f"${first + i}" for i in range(count))
     return f"{{{names}}}" if count > 1 else names
-
-
-def operands_of(cx: Lowering, op: Access, value: Value | None, default: int) -> Sequence[Operand]:
-    """The registers of one of `op`'s optional operands."""
-    return cx[value] if value else [default] * len(cx[op.pointer])
 
 
 class _Words:
