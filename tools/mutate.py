@@ -102,7 +102,7 @@ def busy_lines() -> Iterator[set[int]]:
     def emit_watched(decoder: Decoder, run: Callable, statement: Any, usage: Any) -> object:
         def watched(*arguments: object) -> object:
             running[0] = statement.line
-            if "wait_group" not in statement.mnemonic:
+            if not statement.mnemonic.partition(".wait_")[2].startswith(("group", "all")):
                 lines.add(statement.line)
             return run(*arguments)
 
@@ -208,6 +208,7 @@ def main() -> int:
     parser.add_argument("-k", nargs="+", default=[""], help="only cases whose names hold one of these")
     parser.add_argument("--targets", nargs="+", default=["sm_90", "sm_80"])
     parser.add_argument("--stages", nargs="+", type=int, default=[1, 2, 3, 5], help="of the hard loops")
+    parser.add_argument("--kinds", nargs="+", default=[""], help="only mutations whose names hold one of these")
     parser.add_argument("--share", type=float, default=1.0, help="try only this share of the mutants")
     parser.add_argument("--seed", type=int, default=0, help="picks that share")
     parser.add_argument("--show", action="store_true", help="list the survivors")
@@ -215,7 +216,7 @@ def main() -> int:
     args = parser.parse_args()
     headrace.install()
     chance = random.Random(args.seed)
-    trial = Trial(lambda mutant: chance.random() < args.share)
+    trial = Trial(lambda mutant: any(word in mutant.kind for word in args.kinds) and chance.random() < args.share)
     with ExitStack() as stack:
         os.environ["HEADRACE_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(mock.patch.object(compiler, "compile_kernel", trial.compile_kernel))

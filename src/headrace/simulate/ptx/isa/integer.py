@@ -142,3 +142,29 @@ def _dot_product(instruction: Instruction) -> Formula:
         return np.multiply(left, right, dtype=np.int64).sum(axis=1).astype(np.uint32) + c
 
     return Formula(function, U32, (U32, U32, U32))
+
+
+_ON_PARTS: dict[str, Binary] = {
+    "vadd": np.add,
+    "vsub": np.subtract,
+    "vavrg": lambda a, b: a + b + (a + b >= 0) >> 1,
+    "vabsdiff": lambda a, b: np.abs(a - b),
+    "vmin": np.minimum,
+    "vmax": np.maximum,
+}
+
+
+@handles(*(name + count for name in _ON_PARTS for count in "24"))
+def _on_halves_or_bytes(instruction: Instruction) -> Formula:
+    """The video instructions, without selectors. With `.add`, the results are summed into the third operand."""
+    operation, count = _ON_PARTS[instruction.opcode[:-1]], int(instruction.opcode[-1])
+    result, a_part, b_part = (integer_type(4 // count, instruction.type("u32", "s32").signed) for _ in range(3))
+    ending = instruction.option("sat", "add")
+
+    def function(a: Vector, b: Vector, c: Vector) -> Vector:
+        parts = operation(a.view(a_part.dtype).astype(np.int32), b.view(b_part.dtype).astype(np.int32))
+        if ending == "add":
+            return c + parts.reshape(-1, count).sum(axis=1).astype(np.uint32)
+        return (saturate(parts, result) if ending else parts.astype(result.dtype)).view(np.uint32)
+
+    return Formula(function, U32, (U32, U32, U32))

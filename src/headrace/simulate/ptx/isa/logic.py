@@ -11,7 +11,7 @@ from ...engine.code import Run
 from ...engine.lanes import Lanes
 from ..instruction import Formula, Instruction, handles
 from ..syntax import Malformed, integer
-from ..types import BITS, FLOATS, INTEGERS, PRED, TYPES, U32, U64, Type, raw
+from ..types import BITS, FLOATS, INTEGERS, PRED, S32, TYPES, U32, U64, Type, raw
 
 Vector = np.ndarray
 _WORDS = ("u32", "u64", "s32", "s64")
@@ -169,6 +169,21 @@ def _find_highest_bit(instruction: Instruction) -> Formula:
         return np.where(length == 0, length - 1, kind.bits - length) if as_shift else length - 1
 
     return Formula(function, U32, (kind,))
+
+
+@handles("fns")
+def _find_nth_set_bit(instruction: Instruction) -> Formula:
+    """Counts from a base bit, upward or downward by the sign of `n`. Zero asks for the base bit itself."""
+    kind, positions = instruction.type("b32"), np.arange(32)
+
+    def function(mask: Vector, base: Vector, n: Vector) -> Vector:
+        ahead, is_set = (positions - base[:, None]) * np.sign(n)[:, None], mask[:, None] >> positions & 1
+        candidates = is_set * np.where(n[:, None] == 0, positions == base[:, None], ahead >= 0)
+        rank = np.where(n[:, None] < 0, candidates[:, ::-1].cumsum(axis=1)[:, ::-1], candidates.cumsum(axis=1))
+        found = candidates * (rank == np.maximum(np.abs(n), 1)[:, None])
+        return np.where(found.any(axis=1), found.argmax(axis=1), -1).astype(np.uint32)
+
+    return Formula(function, kind, (kind, U32, S32))
 
 
 @handles("brev")
