@@ -17,6 +17,7 @@ from typing import Any
 from headrace.frontend.parameters import KernelParam
 from headrace.ir import CompileError, Location
 from headrace.language._constants import _unwrap_if_constexpr, constexpr
+from headrace.language._dtypes import dtype
 
 _DEF = re.compile(r"^[ \t\f]*def\s", re.MULTILINE)
 _UNBOUND = object()
@@ -112,11 +113,13 @@ class Source:
         """A hash of the text of this function and of all that it can call, and of the constants that they use."""
         with self._hash_lock:
             if self.hash is None:
-                reach = _Reach()
-                reach.add(self)
-                self.used_global_vals = reach.constants
-                self.hash = hashlib.sha256("\0".join(reach.facts).encode()).hexdigest()
+                reach = _Reach(self)
+                self.used_global_vals, self.hash = reach.constants, reach.digest()
             return self.hash
+
+    def current_key(self) -> str:
+        """What `cache_key` would be if it were made now. A notebook may have redefined a callee since."""
+        return _Reach(self).digest()
 
     def globals_changed(self) -> str:
         """The name of a global constant that has changed since `cache_key` was made, or "". Every launch asks."""
@@ -153,10 +156,14 @@ class Source:
 class _Reach:
     """Collects everything outside its arguments on which a function's meaning depends."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: Source) -> None:
         self.facts: list[str] = []
         self.constants: dict[tuple[str, int], tuple[Any, Mapping[str, Any]]] = {}
         self._seen: set[int] = set()
+        self.add(root)
+
+    def digest(self) -> str:
+        return hashlib.sha256("\0".join(self.facts).encode()).hexdigest()
 
     def add(self, value: Any) -> None:
         if isinstance(value, constexpr):
@@ -185,7 +192,7 @@ class _Reach:
         for name, scope, value in source._outer_values():
             self.facts.append(name)
             self.add(value)
-            if scope is not None and isinstance(value, (constexpr, int, float, str, tuple)):
+            if scope is not None and isinstance(value, (constexpr, dtype, int, float, str, tuple)):
                 self.constants[name, id(scope)] = value, scope
 
 
