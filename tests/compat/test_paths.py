@@ -37,7 +37,7 @@ import headrace, importlib.util, importlib.metadata
 headrace.install()
 import triton
 print(importlib.util.find_spec("triton.experimental"), hasattr(triton.backends.compiler, "AttrsDescriptor"))
-print(hasattr(triton, "AsyncCompileMode"), triton.__version__, importlib.metadata.version("triton"))
+print(hasattr(triton, "experimental"), triton.__version__, importlib.metadata.version("triton"))
 """
     assert run(program) == ["None", "False", "False", "3.7.1", "3.7.1"]
 

@@ -56,6 +56,27 @@ def test_all_that_affects_the_code_is_in_the_key(monkeypatch):
     assert len({*keys, key()}) == len(keys) + 1
 
 
+def test_a_redefined_callee_is_not_stored_under_the_old_ones_key():
+    @triton.jit
+    def callee():
+        return 1
+
+    @triton.jit
+    def caller(x):
+        tl.store(x, callee())
+
+    def key():
+        return CompiledKernel(ASTSource(caller, {"x": "*i32"}), SM90, LaunchOptions()).hash
+
+    before, _ = key(), caller.cache_key
+
+    @triton.jit
+    def callee():  # noqa: F811
+        return 2
+
+    assert key() != before
+
+
 def test_a_constant_known_only_by_identity_stays_off_the_disk():
     @triton.jit
     def holder(THING: tl.constexpr):

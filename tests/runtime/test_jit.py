@@ -1,5 +1,7 @@
 """Specialisation, and arrays of every kind, on the host."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,7 @@ from headrace.simulate import OutOfBoundsError
 pytestmark = pytest.mark.usefixtures("interpreted")
 
 SCALE = tl.constexpr(2)
+TYPE = tl.float16
 
 
 @triton.jit
@@ -191,6 +194,26 @@ def test_a_changed_global_is_an_error(monkeypatch):
         double[(1,)](x, x, 8)
 
 
+def test_a_changed_global_type_is_an_error_too(monkeypatch):
+    @triton.jit
+    def rounded(x):
+        tl.store(x, tl.load(x).to(TYPE))
+
+    rounded[(1,)](torch.ones(1))
+    monkeypatch.setitem(globals(), "TYPE", tl.int8)
+    with pytest.raises(RuntimeError, match="Global variable TYPE has changed"):
+        rounded[(1,)](torch.ones(1))
+
+
+def test_warming_up_in_the_background():
+    x = torch.ones(8)
+    with ThreadPoolExecutor(2) as pool, triton.AsyncCompileMode(pool):
+        future = double.warmup(x, x, 8, 16, grid=(1,))
+    assert future.result() is double[(1,)](x, x, 8, 16) and future.options.num_warps == 4
+    with pytest.raises(triton.CompilationError), ThreadPoolExecutor(2) as pool, triton.AsyncCompileMode(pool):
+        double.warmup(x, x, 8, 7, grid=(1,))
+
+
 def test_an_error_in_a_kernel_shows_no_frames_of_the_compiler():
     x = torch.ones(8)
     with pytest.raises(triton.CompilationError, match=r"test_jit.py:\d+ in double") as raised:
@@ -222,7 +245,7 @@ def test_the_cache_hook_is_asked_once_for_each_specialisation():
         knobs.runtime.jit_cache_hook = lambda **told: asked.append(told["compile"]["signature"]["n"])
         for n in (3, 5, 1):
             kernel[(1,)](x, x, n)
-        kernel.device_caches[-1][0].clear()
+        kernel.device_caches[0][0].clear()
         kernel[(1,)](x, x, 3)
     assert asked == ["i32", "constexpr", "i32"]
 

@@ -55,6 +55,7 @@ NAMES = {
     "headrace": {
         **_KERNELS,
         **_from("language.core", "must_use_result"),
+        **_from("runtime.background", "AsyncCompileMode FutureKernel"),
         **_from("runtime.errors", "CompilationError TritonError"),
         **_from("runtime.jit", "cdiv constexpr_function jit next_power_of_2"),
         **_from("runtime.kernel", "compile"),

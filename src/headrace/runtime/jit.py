@@ -13,7 +13,8 @@ from headrace.frontend import ConstexprFunction, JitSource, KernelParam, Source,
 from headrace.language import target_info
 from headrace.runtime import knobs, placement
 from headrace.runtime.arguments import Binding, Parameter, declared_type, spell
-from headrace.runtime.arrays import HOST, MockTensor, TensorWrapper, reinterpret
+from headrace.runtime.arrays import MockTensor, TensorWrapper, reinterpret
+from headrace.runtime.background import AsyncCompileMode
 from headrace.runtime.dispatch import Dispatcher
 from headrace.runtime.errors import GlobalChanged, users_frames_only
 from headrace.runtime.kernel import CompiledKernel
@@ -115,11 +116,16 @@ class JITFunction(JitSource, KernelInterface[T]):
         kernel, where = self.specialize(*args, **kwargs)
         if kernel is None:
             return None
-        with users_frames_only:
-            if where.device:
-                return kernel.vetted()
-            _ = kernel.build() if where.interpreted else kernel.code
-        return kernel
+
+        def ready() -> CompiledKernel:
+            with users_frames_only:
+                if where.device:
+                    return kernel.vetted()
+                _ = kernel.build() if where.interpreted else kernel.code
+            return kernel
+
+        mode = AsyncCompileMode.current.get()
+        return mode.submit(ready) if mode else ready()
 
     def specialize(self, /, *args: Any, **kwargs: Any) -> tuple[CompiledKernel | None, Placement]:
         """The kernel that these arguments would launch, perhaps not yet compiled, and where it would run."""
@@ -130,7 +136,7 @@ class JITFunction(JitSource, KernelInterface[T]):
 
     @cached_property
     def device_caches(self) -> defaultdict[int, tuple[_Kernels]]:
-        """For each GPU's index, and for the host's, a tuple that starts with the kernels compiled for it."""
+        """For each GPU's index, a tuple that starts with the kernels compiled for it. The host counts as the first."""
         return defaultdict(lambda: (_Kernels(self._dispatcher.launchers),))
 
     @cached_property
@@ -167,7 +173,7 @@ class JITFunction(JitSource, KernelInterface[T]):
         if changed := self.globals_changed():
             raise GlobalChanged(f"Global variable {changed} has changed since {self.__name__} was compiled")
         options = LaunchOptions.parse({"debug": self.debug, **given})
-        index = where.device.index if where.device else HOST
+        index = where.device.index if where.device else 0
         kernels = self.device_caches[index][0]
         key = self.cache_key, spell(binding.arguments), options, where.target.name
         if key not in kernels:

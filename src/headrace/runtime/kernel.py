@@ -105,19 +105,24 @@ class CompiledKernel:
     """Each step is taken when its result is first needed: the interpreter needs no code, and the simulator no cubin."""
 
     def __init__(
-        self, src: ASTSource, target: Target, options: LaunchOptions, refused: frozenset[Guard] = frozenset()
+        self,
+        src: ASTSource,
+        target: Target,
+        options: LaunchOptions,
+        refused: frozenset[Guard] = frozenset(),
+        built: tuple[str, ir.Kernel] | None = None,
     ) -> None:
-        self.src, self.target, self.options, self.refused = src, target, options, refused
-        arguments = spell(src.arguments)
+        """`built` is the function's key and tile IR, if those are not to be taken from the function as it is now."""
+        self.src, self.target, self.options, self.refused, self._built = src, target, options, refused, built
+        self._function_key, arguments = built[0] if built else src.fn.current_key(), spell(src.arguments)
         self.is_portable = LOCAL not in arguments
         self.hash = store.key(
-            store.fingerprint(), src.fn.cache_key, src.name, arguments, target, options, sorted(map(repr, refused))
+            store.fingerprint(), self._function_key, src.name, arguments, target, options, sorted(map(repr, refused))
         )
         self.function: int | None = None
         self._functions: dict[cuda.Device, int] = _Unshared()
         self._launchers: dict[object, Launcher] = _Unshared()
         self._variants: dict[frozenset[Guard], CompiledKernel] = _Unshared()
-        self._tile: ir.Kernel | None = None
         self._is_vetted = False
         self._plainer: CompiledKernel | None = None
         self._retreat: tuple[ir.Remark, ...] = ()
@@ -129,8 +134,8 @@ class CompiledKernel:
 
     def build(self) -> ir.Kernel:
         """The kernel as tile IR."""
-        if self._tile is not None:
-            return self._tile.clone()
+        if self._built:
+            return self._built[1].clone()
         options = self.options
         with code.compiling:
             kernel = frontend.build(
@@ -162,7 +167,7 @@ class CompiledKernel:
 
     def finished(self) -> CompiledKernel:
         """Take every step now, and keep the tile IR: then variants can be made where the Python function is gone."""
-        self._tile = self.build()
+        self._built = self._function_key, self.build()
         return self.vetted()
 
     def variant(self, failed: frozenset[Guard]) -> CompiledKernel:
@@ -174,9 +179,7 @@ class CompiledKernel:
         return self._variants[failed]
 
     def _twin(self, options: LaunchOptions, refused: frozenset[Guard]) -> CompiledKernel:
-        twin = CompiledKernel(self.src, self.target, options, refused)
-        twin._tile = self._tile
-        return twin
+        return CompiledKernel(self.src, self.target, options, refused, self._built)
 
     def vetted(self, prepare: Callable[[CompiledKernel], object] = bool) -> CompiledKernel:
         """The kernel to load on a GPU: a plainer one, if the compiler's ambition has not survived the assembler.
@@ -188,7 +191,7 @@ class CompiledKernel:
             tried = {"": self}
             if self.plan.ambitious and _trouble(self.binary):
                 for switch in (switch for switch in _RETREATS if getattr(self.options, switch)):
-                    tried[switch] = self._twin(LaunchOptions(**vars(self.options) | {switch: False}), self.refused)
+                    tried[switch] = self._twin(self.options.without(switch), self.refused)
                     prepare(tried[switch])
                     if not _trouble(tried[switch].binary):
                         break
@@ -267,8 +270,12 @@ class CompiledKernel:
     def _load(self, device: cuda.Device) -> int:
         if device not in self._functions:
             plan = self.plan
+            if hook := knobs.runtime.kernel_load_start_hook:
+                hook(None, None, self.name, {}, self.hash)
             self._functions[device] = device.load(self.binary.cubin, plan.entry, plan.threads, plan.shared_bytes)
             self.function = self._functions[device]
+            if hook := knobs.runtime.kernel_load_end_hook:
+                hook(None, self.function, self.name, {}, self.hash)
         return self._functions[device]
 
     def _init_handles(self) -> None:

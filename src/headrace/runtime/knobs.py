@@ -92,6 +92,8 @@ class _Runtime(_Group):
     )  # tl.multiple_of etc., when interpreting
     launch_enter_hook: Any = HookChain()
     launch_exit_hook: Any = HookChain(reversed=True)
+    kernel_load_start_hook: Any = HookChain()
+    kernel_load_end_hook: Any = HookChain(reversed=True)
     jit_cache_hook: Any = None
     jit_post_compile_hook: Any = None
 

@@ -39,6 +39,10 @@ class LaunchOptions:
     launch_pdl: bool = False
     launch_cooperative_grid: bool = False
 
+    def without(self, switch: str) -> LaunchOptions:
+        off: dict[str, Any] = {switch: False}
+        return dataclasses.replace(self, **off)
+
     @classmethod
     def parse(cls, given: Mapping[str, Any], *, strict: bool = True, target: Target | None = None) -> LaunchOptions:
         """None asks for the default. If `strict`, a keyword that means nothing is a KeyError."""

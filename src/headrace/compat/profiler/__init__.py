@@ -29,7 +29,7 @@ class _Session:
         self.unread: list[tuple[tuple[str, ...], Instant, Instant]] = []
 
     def add(self, path: tuple[str, ...], metrics: Metrics, start: Instant, end: Instant) -> None:
-        self.totals[path].update({**metrics, "count": 1})  # type: ignore[arg-type]
+        self.totals[path].update({**metrics, "count": 1})
         self.unread.append((path, start, end))
         if len(self.unread) > _UNREAD_SPANS:
             self.read()
@@ -37,7 +37,7 @@ class _Session:
     def read(self) -> None:
         spans, self.unread = self.unread, []
         for path, start, end in spans:
-            self.totals[path].update({"time": end.milliseconds_since(start) / 1e3})  # type: ignore[arg-type]
+            self.totals[path].update({"time": end.milliseconds_since(start) / 1e3})
 
 
 class _Scopes(threading.local):
