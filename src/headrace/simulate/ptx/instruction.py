@@ -21,7 +21,7 @@ from ..engine.lanes import Lanes
 from .addresses import SPACES, Pointer
 from .registers import Register
 from .syntax import NAME, Malformed, Statement, integer
-from .types import PRED, TYPES, U32, U64, Type, integer_type, raw
+from .types import PRED, TYPES, U64, Type, integer_type, raw
 
 if TYPE_CHECKING:
     from .decoder import Decoder, Scope
@@ -111,6 +111,10 @@ class Instruction:
         if chosen := self.option(*choices):
             return chosen
         raise Malformed(f"{self.opcode} needs one of .{', .'.join(choices)}")
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            self.choice(name)
 
     def ignore(self, *names: str) -> None:
         self.modifiers = [modifier for modifier in self.modifiers if modifier not in names]
@@ -275,7 +279,7 @@ def literal(text: str, kind: Type) -> int:
     if kind.name not in ("f32", "f64", "b32", "b64"):
         raise Malformed(f"`{text}` is not a literal of type .{kind.name}")
     with np.errstate(over="ignore"):
-        return int(np.array(value).astype(f"f{kind.size}").view(U32.dtype if kind.size == 4 else U64.dtype))
+        return int(np.array(value).astype(f"f{kind.size}").view(raw(kind.size)))
 
 
 def _width(size: int) -> str:

@@ -25,6 +25,8 @@ ROUNDINGS = {
     "rp": Rounding.UP,
 }
 _ALL = (*FLOATS, *HALVES, "f32x2")
+# Ignoring a NaN, passing one on, and choosing between the bits of two zeros.
+_EXTREMES = {"min": (np.fmin, np.minimum, np.bitwise_or), "max": (np.fmax, np.maximum, np.bitwise_and)}
 _APPROXIMATED: dict[str, Callable[[Vector], Vector]] = {
     "ex2": np.exp2,
     "lg2": np.log2,
@@ -166,7 +168,7 @@ def _copy_sign(instruction: Instruction) -> Formula:
 
 def extreme(name: str, propagate_nan: bool = False) -> Callable[[Vector, Vector], Vector]:
     """The minimum or maximum, for which -0 is less than +0."""
-    ignoring, propagating, tie = (np.fmin, np.minimum, np.bitwise_or) if name == "min" else _LARGER
+    ignoring, propagating, tie = _EXTREMES[name]
     pick = propagating if propagate_nan else ignoring
 
     def function(a: Vector, b: Vector) -> Vector:
@@ -179,9 +181,6 @@ def extreme(name: str, propagate_nan: bool = False) -> Callable[[Vector, Vector]
         return np.where(a == b, tie(a.view(bits), b.view(bits)).view(a.dtype), result)
 
     return function
-
-
-_LARGER = np.fmax, np.maximum, np.bitwise_and
 
 
 @handles("min", "max", floats=True)

@@ -15,10 +15,10 @@ from ...engine.block import Block
 from ...engine.code import Run, whole_warps
 from ...engine.lanes import Lanes
 from ...engine.memory import Access
-from ..addresses import places
+from ..addresses import WINDOW_SHIFT, WINDOWS
 from ..instruction import Instruction, handles
 from ..syntax import Malformed
-from ..types import F64, S32, TYPES, U32, Type
+from ..types import F64, S32, U32, Type
 from .integer import saturate
 from .sync import require_whole_warps
 
@@ -84,23 +84,19 @@ def accumulate(product: Vector, before: Vector | None, kind: Type, clamp: bool) 
 @handles("mma")
 def _multiply(instruction: Instruction) -> Run:
     m, n, k = shape_of(instruction)
-    instruction.choice("row"), instruction.choice("col")
+    instruction.require("row", "col")
     clamp, result = instruction.flag("satfinite"), instruction.type("f16", "f32", "s32", "f64")
     a_type, b_type = instruction.type(*FACTOR_TYPES, "f64"), instruction.type(*FACTOR_TYPES, "f64")
     instruction.type(result.name)
     instruction.ignore("rn")
     check_types(a_type, b_type, result)
     word = F64 if result is F64 else U32
-    depth = k * a_type.size / (4 * word.size)  # in registers of B
-    if (m, n, depth) not in [
-        (16, 8, 1),
-        (16, 8, 2),
-        (16, 8, 4 * (word is F64)),
-        (8, 8, a_type.size in (1, 8)),
-    ] or not k:
+    step = 4 * word.size // a_type.size  # how much of K one register of each thread covers
+    depths = {16: (1, 2, 4) if word is F64 else (1, 2), 8: (1,) if a_type.size in (1, 8) else ()}.get(m, ())
+    if n != 8 or k not in [depth * step for depth in depths]:
         raise Malformed(f"the simulator knows no m{m}n{n}k{k} product of .{a_type.name}")
     texts, sums = instruction.expect(4), m * result.size // (4 * word.size)
-    a, b = instruction.sources(texts[1], word, int(depth) * m // 8), instruction.sources(texts[2], word, int(depth))
+    a, b = instruction.sources(texts[1], word, k // step * m // 8), instruction.sources(texts[2], word, k // step)
     c, d = instruction.sources(texts[3], word, sums), instruction.targets(texts[0], word, sums)
     instruction.gather = whole_warps
 
@@ -121,20 +117,19 @@ def _transposed(words: Vector) -> Vector:
 @handles("ldmatrix", "stmatrix")
 def _transfer(instruction: Instruction) -> Run:
     instruction.ignore("sync", "aligned")
-    instruction.choice("m8n8"), instruction.type("b16")
+    instruction.require("m8n8", "b16")
     count, transposes = int(instruction.choice("x1", "x2", "x4")[1]), instruction.flag("trans")
     loads = instruction.opcode == "ldmatrix"
     vector, address = instruction.expect(2)[:: 1 if loads else -1]
     pointer = instruction.pointer(address, instruction.space())
+    window = WINDOWS["shared"] << WINDOW_SHIFT if pointer.space == "generic" else 0
     registers = (instruction.targets if loads else instruction.sources)(vector, U32, count)
     instruction.gather = whole_warps
 
     def run(block: Block, lanes: Lanes) -> None:
         require_whole_warps(block, lanes)
         rows = lanes if count == 4 else lanes.where(block.shape.lane < 8 * count)  # the threads that give addresses
-        memory, _, at = places(block, rows, pointer.space, pointer.addresses(block))[0]
-        if memory is not block.shared or len(at) < rows.count:
-            memory, at = block.shared, rows.pick(pointer.addresses(block))  # which fails, and says where
+        memory, at = block.shared, rows.pick(pointer.addresses(block)) - window
         if loads:
             words = memory.load(block, rows.threads, at, 16, Access.READ).view(np.uint32)
             words = (_transposed(words) if transposes else words).reshape(-1, count, 32)
@@ -150,9 +145,9 @@ def _transfer(instruction: Instruction) -> Run:
 @handles("movmatrix")
 def _transpose(instruction: Instruction) -> Run:
     instruction.ignore("sync", "aligned")
-    instruction.choice("m8n8"), instruction.choice("trans"), instruction.type("b16")
+    instruction.require("m8n8", "trans", "b16")
     result, text = instruction.expect(2)
-    source, target = instruction.source(text, TYPES["b32"]), instruction.target(result, U32)
+    source, target = instruction.source(text, U32), instruction.target(result, U32)
     instruction.gather = whole_warps
 
     def run(block: Block, lanes: Lanes) -> None:

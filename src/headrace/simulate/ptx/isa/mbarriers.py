@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -183,10 +183,10 @@ def _wait(instruction: Instruction) -> Run:
                 block.write(target, block.shape.everyone.mask, lanes)
             return over
 
-        give_up: Callable[[], None] | None = None
-        if may_time_out:
-            give_up = lambda: block.write(target, block.shape.nobody.mask, lanes)  # noqa: E731
-        return Wait(lanes, ready, barrier.__str__, give_up)
+        def give_up() -> None:
+            block.write(target, block.shape.nobody.mask, lanes)
+
+        return Wait(lanes, ready, barrier.__str__, give_up if may_time_out else None)
 
     def run(block: Block, lanes: Lanes) -> Outcome:
         waits = [

@@ -31,9 +31,9 @@ class _NamedBarriers(Unit):
         return self._barriers[number]
 
 
-def require_whole_warps(block: Block, lanes: Lanes, ended_threads_count: bool = False) -> None:
+def require_whole_warps(block: Block, lanes: Lanes, less_ended: bool = False) -> None:
     """Gathering brings a warp's threads together, but a predicate may still leave some out."""
-    if not lanes.whole_warps and (not ended_threads_count or whole_warps(block, lanes).count < lanes.count):
+    if not lanes.whole_warps and (not less_ended or whole_warps(block, lanes).count < lanes.count):
         raise BarrierError(f"only {lanes} run an instruction that needs all the threads of a warp")
 
 
@@ -65,7 +65,7 @@ def _barrier(instruction: Instruction) -> Run:
         return over
 
     def meet(block: Block, lanes: Lanes, number: int, threads: int | None = None) -> list[Wait]:
-        require_whole_warps(block, lanes, ended_threads_count=True)
+        require_whole_warps(block, lanes, less_ended=True)
         if threads is not None and (threads % 32 or not 0 < threads <= block.shape.size):
             raise BarrierError(f"a barrier counts whole warps of the block's {block.shape.size} threads, not {threads}")
         barrier = block.unit(_NamedBarriers)[number]
