@@ -1,7 +1,7 @@
 """Break the synchronisation of compiled kernels, one place at a time, and see whether the simulator notices.
 
     python tools/mutate.py                              the workloads and the hard loops, for sm_90 and sm_80
-    python tools/mutate.py -k attention --targets sm_90 --show
+    python tools/mutate.py -k attention --variants sm_90 --show
 
 A mutant lacks one barrier, wait or fence, waits for one group fewer, or has one ring a slot shorter. It is *caught* if
 the simulator reports a fault, or the results change, in any launch of its kernel. It is *idle*, and not counted, if it
@@ -34,6 +34,14 @@ from headrace.simulate.engine.queues import GroupQueue
 from headrace.simulate.ptx.decoder import Decoder
 
 ROOT = Path(__file__).resolve().parents[1]
+MODULES = ["workload", "hard_loops", "gemm", "attention", "recurrent", "streaming"]
+VARIANTS = {  # a target, and the options that are off
+    "sm_90": ("sm_90", ""),
+    "sm_90-unspecialised": ("sm_90", "specialize"),
+    "sm_90-pointers": ("sm_90", "infer_boxes,persistent"),
+    "sm_90-plain": ("sm_90", "infer_boxes,persistent,specialize,overlap_dots"),
+    "sm_80": ("sm_80", ""),
+}
 SYNCHRONIZING = re.compile(
     r"(?<![\w.])(?:bar\.|barrier\.|fence\.|membar\.|wgmma\.(?:fence|wait)|cp\.async\.(?:bulk\.)?wait"
     r"|mbarrier\.t\w+_wait)[^;]*;"
@@ -66,31 +74,38 @@ def textual_mutants(case: str, ptx: str) -> Iterator[Mutant]:
             yield Mutant(case, f"loosen {name}", f"{before}{opcode} {int(operands[0]) + 1};{after}", place, line)
 
 
-def rings_of(kernel: ir.Kernel) -> list[list[ir.Counter]]:
-    """The counters that go round each ring of two slots or more. Buffers that share counters are one ring."""
-    by_buffer: dict[ir.Value, dict[ir.Counter, None]] = {}
-    for slot in kernel.find(ir.Slot):
-        if isinstance(slot.index.op, ir.Advance) and (counter := slot.index.op.counter.op).slots > 1:
-            by_buffer.setdefault(slot.ring, {})[counter] = None
-    return [list(ring) for ring in {frozenset(counters): counters for counters in by_buffer.values()}.values()]
+def rings_of(kernel: ir.Kernel) -> list[list[ir.Op]]:
+    """The counters, buffers and signals of each ring of two slots or more. Those that an op uses together are one."""
+    rings: list[dict[ir.Op, None]] = []
+    for op in kernel.body.walk():
+        makers = [value.op.counter.op if isinstance(value.op, ir.Advance) else value.op for value in op.operands]
+        ring = dict.fromkeys(maker for maker in makers if isinstance(maker, ir.Counter | ir.Alloc | ir.AllocSignals))
+        if any(isinstance(member, ir.Counter) and member.slots > 1 for member in ring):
+            joined = [other for other in rings if other.keys() & ring.keys()]
+            rings = [other for other in rings if other not in joined]
+            rings.append({member: None for part in (*joined, ring) for member in part})
+    return [list(ring) for ring in rings]
 
 
 def ring_mutants(case: str, compile_again: Callable[[], str]) -> Iterator[Mutant]:
-    expand, places = pipeline.expand_loops, []
+    expand, labels = pipeline.expand_loops, []
 
     def shrink(number: int, kernel: ir.Kernel) -> None:
-        rings = rings_of(kernel)
-        places[:] = [f"ring {i}, of {ring[0].slots} slots" for i, ring in enumerate(rings)]
-        for counter in rings[number] if number < len(rings) else ():
-            counter.slots -= 1
+        labels.clear()
+        for position, ring in enumerate(rings_of(kernel)):
+            counters = [member for member in ring if isinstance(member, ir.Counter)]
+            between_teams = any(getattr(member, "signalled", False) for member in ring)
+            labels.append(("shrink channel" if between_teams else "shrink ring", f"of {counters[0].slots} slots"))
+            for counter in counters if position == number else ():
+                counter.slots -= 1
         expand(kernel)
 
     for number in range(sys.maxsize):
         with mock.patch.object(pipeline, "expand_loops", partial(shrink, number)):
             ptx = compile_again()
-        if number >= len(places):
+        if number >= len(labels):
             return
-        yield Mutant(case, "shrink ring", ptx, places[number])
+        yield Mutant(case, labels[number][0], ptx, f"number {number}, {labels[number][1]}")
 
 
 @contextmanager
@@ -170,10 +185,9 @@ class Trial:
 def cases(stage_counts: list[int]) -> Iterator[tuple[str, Callable[[], object]]]:
     import torch
 
-    sys.path[:0] = [str(ROOT / "benchmarks"), str(ROOT / "tests" / "support")]
-    workload, loops, *_ = map(
-        importlib.import_module, ["workload", "hard_loops", "gemm", "attention", "recurrent", "streaming"]
-    )
+    for name in MODULES:  # afresh, since a kernel remembers what it was compiled to
+        sys.modules.pop(name, None)
+    workload, loops, *_ = [importlib.import_module(name) for name in MODULES]
     loops.allow_device_descriptors("cpu")
 
     def run_workload(one: workload.Workload) -> None:
@@ -206,8 +220,8 @@ def report(mutants: list[Mutant], show: bool) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("-k", nargs="+", default=[""], help="only cases whose names hold one of these")
-    parser.add_argument("--targets", nargs="+", default=["sm_90", "sm_80"])
-    parser.add_argument("--stages", nargs="+", type=int, default=[1, 2, 3, 5], help="of the hard loops")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--stages", nargs="+", type=int, default=[3], help="of the hard loops")
     parser.add_argument("--kinds", nargs="+", default=[""], help="only mutations whose names hold one of these")
     parser.add_argument("--share", type=float, default=1.0, help="try only this share of the mutants")
     parser.add_argument("--seed", type=int, default=0, help="picks that share")
@@ -215,17 +229,18 @@ def main() -> int:
     parser.add_argument("--save", type=Path, help="a folder for the PTX of each kernel that has survivors")
     args = parser.parse_args()
     headrace.install()
+    sys.path[:0] = [str(ROOT / "benchmarks"), str(ROOT / "tests" / "support")]
     chance = random.Random(args.seed)
     trial = Trial(lambda mutant: any(word in mutant.kind for word in args.kinds) and chance.random() < args.share)
     with ExitStack() as stack:
         os.environ["HEADRACE_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(mock.patch.object(compiler, "compile_kernel", trial.compile_kernel))
         stack.enter_context(mock.patch.object(simulate, "load", trial.load))
-        for target in args.targets:
-            os.environ["HEADRACE_TARGET"] = target
+        for variant in args.variants:
+            os.environ["HEADRACE_TARGET"], os.environ["HEADRACE_DISABLE"] = VARIANTS[variant]
             for name, run in cases(args.stages):
                 if any(word in name for word in args.k):
-                    trial.case = f"{target} {name}"
+                    trial.case = f"{variant} {name}"
                     run()
     for number, (ptx, mutants) in enumerate(trial.mutants.items() if args.save else ()):
         if any(mutant.outcome == "survived" for mutant in mutants):
