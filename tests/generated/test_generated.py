@@ -42,4 +42,4 @@ def test_a_difference_is_noticed(monkeypatch):
     right = arithmetic.binary
     monkeypatch.setattr(arithmetic, "binary", lambda kind, dtype: right("sub" if dtype is ir.F32 else kind, dtype))
     with pytest.raises(Mismatch, match="differ in 32 elements of X"):
-        compare(double, 1, "sm_90", {}, X=Matrix("float32", 1, 32, 32, low=1))
+        compare(double, (1,), "sm_90", {}, X=Matrix("float32", 1, 32, 32, low=1))

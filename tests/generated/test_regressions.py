@@ -19,9 +19,9 @@ def fill_box_of_loaded_width(X, Width):
 
 @pytest.mark.parametrize("width", [24, 27])
 def test_a_box_store_stops_exactly_at_the_end_of_a_row(compiled, width):
-    known = compare(fill_box, 1, compiled, {}, D=Described("float16", 8, width, 32, block=(8, 32)))
+    known = compare(fill_box, (1,), compiled, {}, D=Described("float16", 8, width, 32, block=(8, 32)))
     widths = Matrix("int32", 1, 1, 1, low=width, high=width)
-    loaded = compare(fill_box_of_loaded_width, 1, compiled, {}, X=Matrix("float16", 8, 32, 32), Width=widths)
+    loaded = compare(fill_box_of_loaded_width, (1,), compiled, {}, X=Matrix("float16", 8, 32, 32), Width=widths)
 
     if known.target.bulk_copies:
         assert "cp.async.bulk.tensor" in loaded.asm["ptx"]

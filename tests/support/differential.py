@@ -57,7 +57,7 @@ class Mismatch(AssertionError):
     pass
 
 
-def compare(kernel, programs, engine, options, **arguments):
+def compare(kernel, grid, engine, options, **arguments):
     """`engine` is "gpu", or the name of a chip to simulate. Gives the compiled kernel.
 
     `options` are those of the launch, and also the simulator's `seed`, and whether ptxas must `assemble` the code too.
@@ -73,7 +73,7 @@ def compare(kernel, programs, engine, options, **arguments):
             knobs.runtime.interpret = engine == "interpreter"
             if engine.startswith("sm_"):
                 knobs.runtime.target = engine
-            launched.append(kernel[(programs,)](**_bound(arguments, memory), **options))
+            launched.append(kernel[grid](**_bound(arguments, memory), **options))
         return {
             name: (flat.double().cpu().numpy() if engine == "gpu" else flat.astype(float))
             for name, flat in memory.items()

@@ -78,6 +78,8 @@ def _histogram(op: ir.Histogram, launch: Launch) -> Function:
 @rule.register
 def _dot(op: ir.Dot, launch: Launch) -> Function:
     """Sums are kept in 32 bits or more, and in NumPy's order: a tensor core's own rounding is not modelled."""
+    if op.scales:
+        raise ir.InvalidIR("the interpreter runs a `scaled_dot`, but not the `dot` that a chip makes of one")
     dtype = op.acc.dtype
 
     def factor(values: Array, source: ir.DType) -> Array:
@@ -87,7 +89,7 @@ def _dot(op: ir.Dot, launch: Launch) -> Function:
             return (bits(values) & 0xFFFF_E000).view(np.float32)
         return widen(values, source)
 
-    def dot(a: Array, b: Array, acc: Array, accumulate: Array | None) -> Array:
+    def dot(a: Array, b: Array, acc: Array, accumulate: Array | None, scales: Array = ()) -> Array:
         product = factor(a, op.a.dtype) @ factor(b, op.b.dtype)
         if dtype.is_integer:
             product = product.astype(np.int64)

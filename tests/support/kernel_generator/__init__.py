@@ -29,7 +29,7 @@ def kernel({parameters}):
 
 
 compare(
-    kernel, {programs}, {engine!r}, {options},
+    kernel, {grid}, {engine!r}, {options},
 {arguments})
 """
 
@@ -47,6 +47,7 @@ def write_script(rng, engine):
     kernel = _Kernel(rng)
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 1, 2, 3, 4, 5, 6)}
+    options |= {name: False for name in ("infer_boxes", "persistent", "specialize", "overlap_dots") if kernel.one_in(5)}
     if kernel.one_in(4, "hints"):
         options["num_ctas"] = 2
     if kernel.one_in(3):
@@ -56,7 +57,7 @@ def write_script(rng, engine):
     return _SCRIPT.format(
         parameters=", ".join(kernel.arguments),
         body=body,
-        programs=kernel.programs,
+        grid=kernel.grid,
         engine=engine,
         options=options,
         arguments="".join(f"    {name}={spec!r},\n" for name, spec in kernel.arguments.items()),

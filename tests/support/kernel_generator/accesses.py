@@ -162,7 +162,11 @@ class Accesses(Writer):
         gap = 1 + self.one_in(8, "odd addresses")
         stride = -(-sizes[inner] * gap // 16) * 16 + self.among((3, 0), (1, 16), (odd, 2), (odd, 3))
         shift = self.among((4, 0), (odd, 1), (odd, 4))
-        base = self.parameter(Matrix(type.name, prod(sizes) // sizes[inner], sizes[inner] * gap, stride, shift), "X")
+        rows, batches = prod(sizes) // sizes[inner], self.programs if reading and self.one_in(4) else 1
+        base = self.parameter(Matrix(type.name, rows * batches, sizes[inner] * gap, stride, shift), "X")
+        if batches > 1:
+            batch = self.pick("pid", "pid // 2", "(pid % 2)", "pid.to(tl.int64)")
+            base = f"{base} + {batch} * {self.number(rows * stride)}"
         scales = [gap if axis == inner else stride for axis in range(len(shape))]
         scales = [f" * {self.number(scale)}" * (scale > 1) for scale in scales]
         wide = ".to(tl.int64)" * self.one_in(8)

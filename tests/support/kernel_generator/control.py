@@ -9,7 +9,9 @@ _MOST_TRIPS = 24  # of a whole nest
 
 class Control(Writer):
     def body(self):
-        self.emit("pid = tl.program_id(0)")
+        self.emit("pid = tl.program_id(0)", "programs = tl.num_programs(0)")
+        for axis in range(1, len(self.grid)):
+            self.emit(f"pid += tl.program_id({axis}) * programs", f"programs *= tl.num_programs({axis})")
         for _ in range(self.pick(1, 1, 1, 2)):
             if self.one_in(8, "branches"):
                 self.emit(f"if {self.condition()}:", "    return")
@@ -52,7 +54,7 @@ class Control(Writer):
 
     def trip_count(self, most):
         """No more than `most`, and perhaps negative."""
-        less = self.pick("pid", "2 * pid", *[loop.trip for loop in self.loops])
+        less = self.pick("pid", "2 * pid", "(programs - 1 - pid)", *[loop.trip for loop in self.loops])
         return self.among(
             (3, lambda: self.number(most)),
             (1, lambda: f"{self.number(most)} - {less}"),
@@ -71,8 +73,8 @@ class Control(Writer):
         return f"0, {text}, {self.k}"
 
     def persistent_bounds(self, index, trips, scope):
-        scope.trip = f"({index} // tl.num_programs(0))"
-        return f"pid, {self.number(trips * self.programs - self.rng.randrange(self.programs))}, tl.num_programs(0)"
+        scope.trip = f"({index} // programs)"
+        return f"pid, {self.number(trips * self.programs - self.rng.randrange(self.programs))}, programs"
 
     def any_bounds(self, index, trips, scope):
         """Of either direction, and perhaps so near the end of the integers that one more step would overflow."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import prod
 
 FEATURES = (
     *("masks", "odd masks", "other", "unaligned", "odd addresses", "transposes", "indirection", "carried pointers"),
@@ -82,7 +83,8 @@ class Writer:
         wildness = self.pick(2, 1, 3, 4, 6)
         self.features = {feature for feature in FEATURES if rng.randrange(10) >= 10 - wildness}
         self.features |= {feature for feature in ("masks", "descriptors", "nests", "chains") if self.one_in(5)}
-        self.programs, self.warps = self.pick(1, 2, 2, 3), self.among((12, 4), (2, 1), (2, 2), (6, 8), (1, 16))
+        self.grid = self.among((2, (1,)), (3, (2,)), (3, (3,)), (1, (5,)), (1, (2, 2)), (1, (1, 2, 2)))
+        self.programs, self.warps = prod(self.grid), self.among((12, 4), (2, 1), (2, 2), (8, 8), (1, 16))
         self.operands = self.pick(F16, BF16, F32, I8, E4M3, E5M2) if self.has("types") else F16
         self.sums = I32 if self.operands is I8 else F32
         self.limit = 2**12 if self.operands in FP8 else 2**22  # tensor cores add fp8 products in about 14 bits
