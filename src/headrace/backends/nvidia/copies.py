@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from headrace import ir
-from headrace.backends.nvidia.memory import address_operand, cache_policy
+from headrace.backends.nvidia.memory import address_operand
 from headrace.lower.accesses import operands_of, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.shared import addresses, offsets_of, owner
@@ -20,16 +20,16 @@ def copy_async(cx: Lowering, op: ir.CopyAsync) -> None:
     size, groups = width * view.type.dtype.itemsize, vector_groups(cx, op, width)
     pointers, masks = cx[op.pointer], operands_of(cx, op, op.mask, 1)
     when = b.and_(cx.is_writer(layout), cx.scalar(op.when) if op.when else 1, 1)
-    policy = [cache_policy(b, op.eviction)] if op.eviction else []
-    opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{'.L2::cache_hint' * len(policy)}"
+    # No eviction policy: with `.L2::cache_hint`, ptxas 13.0 may emit an illegal instruction (`LDGSTS ... desc[UR1]`).
+    opcode = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
     cx.owners[view.region] = owner(layout, view)
     b.touch(view.region, Use.COPY_IN, cx.owners[view.region])
     targets = addresses(cx, view.address, offsets_of(view), layout, groups, layout.threads)
     for group, (target, offset) in zip(groups, map(split, targets), strict=True):
         source, place = address_operand(b, pointers[group[0]], 1)
         read = b.select(masks[group[0]], size, 0)  # the bytes that are not read are filled with zero
-        text = f"{opcode} [$0+{offset}], {place}, {size}, $2{', $3' * len(policy)};"
-        b.asm(text, [target, source, read, *policy], when=when)
+        text = f"{opcode} [$0+{offset}], {place}, {size}, $2;"
+        b.asm(text, [target, source, read], when=when)
 
 
 @RULES.rule(ir.CommitCopies)
