@@ -15,6 +15,8 @@ class Checks:
     """Races on shared memory, between warps and with the asynchronous engines."""
     fences: bool = True
     """Missing proxy, tensor-map and `wgmma` fences."""
+    tensor_fences: bool = True
+    """Missing `tcgen05` fences between one warp's use of tensor memory and another's."""
     registers: bool = True
     """Registers touched while a `wgmma` owns them."""
     uninitialized: bool = True

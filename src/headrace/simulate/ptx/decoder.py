@@ -88,6 +88,10 @@ class Decoder:
         self.steps.append(Step(lambda *_: Signal.EXIT, Site("PTX", line, "the end of the kernel")))
         isa.watch_matrix_registers(self.steps, self.usages)
 
+    @functools.cached_property
+    def uses_tensor_memory(self) -> bool:
+        return any(usage.mnemonic.startswith("tcgen05") for usage in self.usages)
+
     @property
     def dynamic_shared_start(self) -> int:
         return _round_up(SHARED_START + self.sizes["shared"], self._dynamic_align) - SHARED_START
@@ -96,7 +100,8 @@ class Decoder:
         size = self.dynamic_shared_start + dynamic if dynamic else self.sizes["shared"]
         shared = range(SHARED_START, SHARED_START + size)
         stride, local = 1 << RANK_SHIFT, self.sizes["local"]
-        return Kernel(name, self.steps, registers, shared, stride, local, isa.agents(warps), independent_lanes=True)
+        agents = isa.agents(warps, self.uses_tensor_memory)
+        return Kernel(name, self.steps, registers, shared, stride, local, agents, independent_lanes=True)
 
     # Variables.
 

@@ -1,6 +1,22 @@
 """What each instruction does, a module for each family. Importing a module registers its handlers."""
 
-from . import access, bulk, calls, compare, control, convert, copies, floating, integer, logic, matrix, sync, warp
+from ...engine.tensor_memory import AGENTS_PER_WARP
+from . import (
+    access,
+    bulk,
+    calls,
+    compare,
+    control,
+    convert,
+    copies,
+    floating,
+    integer,
+    logic,
+    matrix,
+    sync,
+    tcgen05,
+    warp,
+)
 from .mbarriers import COPY_AGENTS
 from .wgmma import watch_matrix_registers
 
@@ -18,11 +34,12 @@ __all__ = [
     "logic",
     "matrix",
     "sync",
+    "tcgen05",
     "warp",
     "watch_matrix_registers",
 ]
 
 
-def agents(warps: int) -> int:
+def agents(warps: int, uses_tensor_memory: bool) -> int:
     """The asynchronous engines of a block: each warp's copies, bulk copies and `wgmma`, and those of mbarriers."""
-    return 3 * warps + COPY_AGENTS
+    return (3 + AGENTS_PER_WARP * uses_tensor_memory) * warps + COPY_AGENTS

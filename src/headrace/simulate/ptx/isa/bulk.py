@@ -6,7 +6,7 @@ its mbarrier, and into global memory at a full wait or the end of the block.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -68,8 +68,8 @@ class _Region:
     map_address: int = 0
 
 
-Locate = Callable[[Block, int, int, Access], _Region]
-"""Finds the region of a thread's copy, given its shared address."""
+Locate = Callable[[Block, int, int, Access], list[_Region]]
+"""Finds the regions of a thread's copy, given its shared address. A gather or a scatter has one for each row."""
 
 
 def _scalar(block: Block, register: int, kind: Type, thread: int) -> int:
@@ -83,21 +83,31 @@ def _require_multiple(what: str, value: int, multiple: int) -> None:
 
 def _box_of_tensor(instruction: Instruction, text: str) -> Locate:
     rank = int(instruction.choice("1d", "2d", "3d", "4d", "5d")[0])
-    instruction.ignore("tile")
+    by_rows = instruction.option("tile", "tile::gather4", "tile::scatter4").endswith("4")
     parts = split_operands(text[1:-1]) if text.startswith("[") else []
     if len(parts) != 2:
         raise Malformed(f"expected [tensor map, {{coordinates}}], not `{text}`")
-    pointer, coordinates = instruction.pointer(f"[{parts[0]}]", "global"), instruction.sources(parts[1], S32, rank)
+    if by_rows and rank != 2:
+        raise Malformed("rows are gathered from a matrix, and scattered to one")
+    pointer = instruction.pointer(f"[{parts[0]}]", "global")
+    coordinates = instruction.sources(parts[1], S32, 5 if by_rows else rank)
+    corners = [[coordinates[0], row] for row in coordinates[1:]] if by_rows else [coordinates]
 
-    def locate(block: Block, thread: int, shared_address: int, how: Access) -> _Region:
+    def locate(block: Block, thread: int, shared_address: int, how: Access) -> list[_Region]:
+        _require_multiple("the shared address of a box", shared_address, 128)
+        return [box(block, thread, shared_address, how, number) for number in range(len(corners))]
+
+    def box(block: Block, thread: int, shared_address: int, how: Access, number: int) -> _Region:
         tensor = fetch_map(block, thread, map_address := pointer.of(block, thread))
         if len(tensor.box) != rank:
             raise IllegalInstructionError(f"a copy of rank {rank} is given a tensor map of rank {len(tensor.box)}")
-        origin = [_scalar(block, register, S32, thread) for register in reversed(coordinates)]
+        if by_rows and tensor.box[0] != 1:
+            raise IllegalInstructionError(f"a gather or a scatter needs a box of one row, not of {tensor.box[0]}")
+        shared_address += number * max(tensor.box[-1], tensor.swizzle)
+        origin = [_scalar(block, register, S32, thread) for register in reversed(corners[number])]
         if Access.WRITE in how and min(origin) < 0:
             raise IllegalInstructionError(f"a box cannot be stored at negative coordinates, such as {origin[::-1]}")
         origin[-1] *= tensor.element.size
-        _require_multiple("the shared address of a box", shared_address, 128)
         _require_multiple("the offset in bytes of a box along its tensor's rows", origin[-1], 16)
         # Loads stop exactly at the end of a row, but the H100 stores its last 16 bytes whole.
         row = tensor.extents[-1] + (-tensor.extents[-1] % 16 if Access.WRITE in how else 0)
@@ -106,7 +116,7 @@ def _box_of_tensor(instruction: Instruction, text: str) -> Locate:
         shape, memory = tuple(span.stop - span.start for span in inside), None
         if min(shape) > 0:
             start = tensor.address + sum(max(at, 0) * step for at, step in zip(origin, tensor.strides, strict=True))
-            memory = block.launch.memory.box(block, thread, start, shape, tensor.strides, how)
+            memory = block.launch.memory.box(block, thread, start % (1 << 64), shape, tensor.strides, how)
         addresses = swizzled(shared_address + tensor.pieces, tensor.swizzle)
         return _Region(
             tensor.box, inside, memory, addresses, tensor.element, POISON * tensor.fills_with_nan, map_address
@@ -126,11 +136,11 @@ def _run_length(block: Block, register: int, thread: int) -> int:
 def _run_of_bytes(instruction: Instruction, text: str, size_text: str) -> Locate:
     pointer, length = instruction.pointer(text, "global"), instruction.source(size_text, U32)
 
-    def locate(block: Block, thread: int, shared_address: int, how: Access) -> _Region:
+    def locate(block: Block, thread: int, shared_address: int, how: Access) -> list[_Region]:
         address, size = pointer.of(block, thread), _run_length(block, length, thread)
         _require_multiple("the global address of a bulk copy", address, 16)
         memory = block.launch.memory.box(block, thread, address, (size,), (1,), how)
-        return _Region((size,), (slice(None),), memory, np.arange(shared_address, shared_address + size, 16))
+        return [_Region((size,), (slice(None),), memory, np.arange(shared_address, shared_address + size, 16))]
 
     return locate
 
@@ -158,11 +168,16 @@ def _bulk_copy(instruction: Instruction) -> Run:
     return _load(locate, instruction.pointer(target, spaces[0]), instruction.pointer(rest[0], spaces[0]), mask)
 
 
+def _regions(block: Block, lanes: Lanes, locate: Locate, shared: Pointer, how: Access) -> Iterator[tuple[int, _Region]]:
+    for thread in lanes.threads.tolist():
+        for region in locate(block, thread, shared.of(block, thread), how):
+            yield thread, region
+
+
 def _load(locate: Locate, target: Pointer, barrier: Pointer, multicast: int | None) -> Run:
     def run(block: Block, lanes: Lanes) -> None:
-        for thread in lanes.threads.tolist():
+        for thread, region in _regions(block, lanes, locate, target, Access.READ):
             address, one = target.of(block, thread), block.shape.only(thread)
-            region = locate(block, thread, address, Access.READ)
             data = np.full(2 * len(region.addresses), region.fill, np.uint64).view(np.uint8)
             if region.memory is not None:
                 data.reshape(region.shape)[region.inside] = region.memory
@@ -202,13 +217,9 @@ def _store(locate: Locate, source: Pointer, operation: str, kind: Type | None) -
 
     def run(block: Block, lanes: Lanes) -> None:
         groups = block.unit(_BulkGroups)
-        for thread in lanes.threads.tolist():
-            how = Access.READ | Access.WRITE | Access.STRONG if operation else Access.WRITE
-            region, one, warp = (
-                locate(block, thread, source.of(block, thread), how),
-                block.shape.only(thread),
-                thread // 32,
-            )
+        how = Access.READ | Access.WRITE | Access.STRONG if operation else Access.WRITE
+        for thread, region in _regions(block, lanes, locate, source, how):
+            one, warp = block.shape.only(thread), thread // 32
             party = Party(groups.family, warp, block.order.clocks, block.warps.first + warp, block.tick())
             _, data = _read_shared(block, thread, region.addresses, party)
             note_use(block, region.map_address, party)

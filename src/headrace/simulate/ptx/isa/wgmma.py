@@ -133,13 +133,13 @@ def _watching(run: Run, reads: list[int], writes: list[int], is_move: bool) -> R
 
 
 @functools.lru_cache(maxsize=2048)
-def _pieces(descriptor: int, rows: int, transposed: bool) -> Vector:
+def operand_pieces(descriptor: int, rows: int, transposed: bool, element_bytes: int = 2) -> Vector:
     """The offsets of an operand's 16-byte pieces: row after row, or if it is transposed, K after K."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     width = (16, 128, 64, 32)[descriptor >> 62]
     if descriptor >> 49 & 7:
         raise IllegalInstructionError(f"the simulator does not model the base offset of descriptor {descriptor:#x}")
-    row, piece = np.ogrid[:16, : rows // 8] if transposed else np.ogrid[:rows, :2]
+    row, piece = np.ogrid[: 32 // element_bytes, : rows * element_bytes // 16] if transposed else np.ogrid[:rows, :2]
     if transposed and width == 16:
         leading, stride = stride, leading
     across = piece * 16 if width > 16 and not transposed else piece * 16 % width + piece * 16 // width * leading
@@ -198,9 +198,9 @@ def _multiply(instruction: Instruction) -> Run:
         fragments = factor(block, a, a_type, 16) if in_registers else None
         for group in lanes.warp_groups:
             warps = slice(WARPS_PER_GROUP * group, WARPS_PER_GROUP * (group + 1))
-            offsets = _pieces(_descriptor(block, b, group), n, b_transposed)
+            offsets = operand_pieces(_descriptor(block, b, group), n, b_transposed)
             if fragments is None:
-                offsets = np.concatenate([offsets, _pieces(_descriptor(block, a[0], group), m, a_transposed)])
+                offsets = np.concatenate([offsets, operand_pieces(_descriptor(block, a[0], group), m, a_transposed)])
             pieces = _read_operands(block, group, tick, offsets)
             left = _matrix(pieces[2 * n :], a_type, a_transposed) if fragments is None else fragments[warps]
             # A product for each warp is small enough that the BLAS library starts no threads.
