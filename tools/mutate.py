@@ -41,10 +41,13 @@ VARIANTS = {  # a target, and the options that are off
     "sm_90-pointers": ("sm_90", "infer_boxes,persistent"),
     "sm_90-plain": ("sm_90", "infer_boxes,persistent,specialize,overlap_dots"),
     "sm_80": ("sm_80", ""),
+    "sm_100": ("sm_100", ""),
+    "sm_100-unspecialised": ("sm_100", "specialize"),
+    "sm_100-pointers": ("sm_100", "infer_boxes,specialize"),
 }
 SYNCHRONIZING = re.compile(
     r"(?<![\w.])(?:bar\.|barrier\.|fence\.|membar\.|wgmma\.(?:fence|wait)|cp\.async\.(?:bulk\.)?wait"
-    r"|mbarrier\.t\w+_wait)[^;]*;"
+    r"|mbarrier\.t\w+_wait|tcgen05\.(?:fence|wait|commit))[^;]*;"
 )
 LOOPED_EXTENT = {"gemm/experts": 3, "gemm": 2, "attention": 1, "recurrent": 1}  # which of a workload's sizes
 CHECKS = simulate.Checks(step_limit=1_000_000)

@@ -177,6 +177,16 @@ def _takes_arrays(op: ir.Op) -> bool:
 
 
 @_step.register
+def _scaled_dot(op: ir.ScaledDot, launch: Launch) -> Step:
+    plain = routine(op.plain, launch)
+
+    def run(frame: Frame) -> Running[None]:
+        (frame[op.result],) = yield from plain(frame, ())
+
+    return run
+
+
+@_step.register
 def _reduce(op: ir.Reduce, launch: Launch) -> Step:
     combine, sources = _on_each(op.combine, launch), _fetcher(op.sources)
     order = (op.axis, *(axis for axis in range(len(op.sources[0].shape)) if axis != op.axis))

@@ -45,10 +45,9 @@ class FreeColumns(Op):
 
 @op("alloc_tensor", Effect.SHARED)
 class AllocTensor(Op):
-    """It has no `base` and no `column` until tensor memory is shared out. Signals order a `signalled` one's uses."""
+    """It has no `base` and no `column` until tensor memory is shared out."""
 
     type: TensorBuffer
-    signalled: bool = False
     base: Value | None = None
     column: int = 0
 

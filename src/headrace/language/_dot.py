@@ -1,4 +1,4 @@
-"""Matrix products. Every precision and every scaled format becomes plain `Dot` ops here."""
+"""Matrix products. Every precision becomes plain `Dot` ops here, and so does the meaning of a scaled product."""
 
 from __future__ import annotations
 
@@ -166,13 +166,20 @@ def dot_scaled(
     if out_dtype != types.float32:
         raise CompileError(f"tl.dot_scaled gives tl.float32, but out_dtype is {describe(out_dtype)}")
     wide = types.float16 if "fp16" in (lhs_format, rhs_format) else types.bfloat16
-    a = _decoded(as_tensor(lhs), lhs_format, wide, packed_axis=-1 if lhs_k_pack else -2)
-    b = _decoded(as_tensor(rhs), rhs_format, wide, packed_axis=-2 if rhs_k_pack else -1)
-    if lhs_scale is not None:
-        a = a * _factors(as_tensor(lhs_scale), a.shape, wide, fast_math)
-    if rhs_scale is not None:
-        b = b * trans(_factors(as_tensor(rhs_scale), (*b.shape[:-2], b.shape[-1], b.shape[-2]), wide, fast_math))
-    return dot(a, b, acc)
+    lhs, rhs = as_tensor(lhs), as_tensor(rhs)
+    lhs_scale, rhs_scale, acc = (None if each is None else as_tensor(each) for each in (lhs_scale, rhs_scale, acc))
+    with trace().inside(ir.Block()) as plain:
+        a = _decoded(lhs, lhs_format, wide, packed_axis=-1 if lhs_k_pack else -2)
+        b = _decoded(rhs, rhs_format, wide, packed_axis=-2 if rhs_k_pack else -1)
+        if lhs_scale is not None:
+            a = a * _factors(lhs_scale, a.shape, wide, fast_math)
+        if rhs_scale is not None:
+            b = b * trans(_factors(rhs_scale, (*b.shape[:-2], b.shape[-1], b.shape[-2]), wide, fast_math))
+        plain.yields = [dot(a, b, acc).handle]
+    start = constant(0, types.float32, plain.yields[0].shape) if acc is None else acc
+    left, right = (None if each is None else each.handle for each in (lhs_scale, rhs_scale))
+    formats, along_depth = (lhs_format, rhs_format), bool(lhs_k_pack and rhs_k_pack)
+    return emit(ir.ScaledDot(lhs.handle, rhs.handle, start.handle, left, right, formats, along_depth, plain))
 
 
 def _decoded(data: tensor, format: str, wide: dtype, packed_axis: int) -> tensor:

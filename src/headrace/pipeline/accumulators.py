@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,7 +19,6 @@ from headrace.analysis import Uses
 from headrace.analysis.foresight import is_false_at_first
 from headrace.analysis.uses import merges
 from headrace.ir import Block, Builder, Dot, For, Kernel, Op, TensorBuffer, Value
-from headrace.optimize.dead import remove_dead_code
 from headrace.pipeline.body import is_scheduled, place_of, through_permutes
 
 TENSOR_ACCESSES = (ir.ReadTensor, ir.WriteTensor, ir.Mma)
@@ -35,15 +35,33 @@ def nested(op: Op) -> Iterator[Op]:
     return Block(ops=[op]).walk()
 
 
-def move_sums_to_tensor_memory(kernel: Kernel, left_operands: bool) -> None:
-    """Scales go there too and, with `left_operands`, a left operand that is computed beside its dot."""
+def move_sums_to_tensor_memory(kernel: Kernel, left_operands: bool) -> bool:
+    """Gives whether there were any. Scales go too and, with `left_operands`, those computed beside their dots."""
     dots = [dot for dot in kernel.find(Dot) if dot.unit == "tensor"]
     if dots:
-        _Mover(kernel, dots, left_operands).run()
-        remove_dead_code(kernel)
-        uses = Uses(kernel.body)
+        with _only_schedules(kernel):
+            _Mover(kernel, dots, left_operands).run()
+    return bool(dots)
+
+
+def sink_tensor_reads(kernel: Kernel) -> None:
+    """Runs once the reads that nothing uses have been removed."""
+    uses = Uses(kernel.body)
+    with _only_schedules(kernel):
         for read in kernel.find(ir.ReadTensor):
             _sink(read, uses.block[read], uses)
+
+
+@contextmanager
+def _only_schedules(kernel: Kernel) -> Iterator[None]:
+    """Hide the placements that are just partitions, so that no new op takes one from its neighbour."""
+    scheduled = {op for loop in kernel.find(For) if is_scheduled(loop) for op in loop.body.ops}
+    hidden = {op: op.placement for op in kernel.body.walk() if op.placement and op not in scheduled}
+    for op in hidden:
+        op.placement = None
+    yield
+    for op, placement in hidden.items():
+        op.placement = placement
 
 
 @dataclass(eq=False)

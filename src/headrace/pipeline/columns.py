@@ -15,7 +15,7 @@ def assign_columns(kernel: Kernel, limit: int) -> None:
     allocations = kernel.find(AllocTensor)
     if not allocations:
         return
-    lives, placed = _lives(allocations, Uses(kernel.body)), []
+    lives, placed = lifetimes(kernel), list[AllocTensor]()
     for allocation in sorted(allocations, key=lambda op: -op.type.slot_columns):
         life, allocation.column = lives[allocation], 0
         for other in sorted(placed, key=lambda op: op.column):
@@ -39,10 +39,10 @@ def assign_columns(kernel: Kernel, limit: int) -> None:
         allocation.base = reserve.result
 
 
-def _lives(allocations: list[AllocTensor], uses: Uses) -> dict[AllocTensor, range]:
+def lifetimes(kernel: Kernel) -> dict[AllocTensor, range]:
     """From the allocation to the end of the last op of its block that uses it. Teams run side by side, to the end."""
-    lives = {}
-    for allocation in allocations:
+    lives, uses = {}, Uses(kernel.body)
+    for allocation in kernel.find(AllocTensor):
         users: list[Op] = [allocation, *uses.users[allocation.result]]
         users += [user for op in users if isinstance(op, ir.Slot) for user in uses.users[op.result]]
         last = max((uses.ancestor_in(uses.block[allocation], op) or op for op in users), key=uses.order.__getitem__)

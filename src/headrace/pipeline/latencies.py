@@ -79,6 +79,8 @@ def overlap_mmas(kernel: Kernel, remarks: Remarks) -> None:
 
 def add_tensor_buffers(kernel: Kernel, remarks: Remarks) -> None:
     """Sums that are read in a later stage get a ring. So do scales, which are written while an MMA runs."""
+    if kernel.find(ir.Team) or not kernel.find(ir.Mma):
+        return
     rings = _Rings(kernel)
     for loop in filter(is_scheduled, kernel.find(For)):
         position = {op: i for i, op in enumerate(trip_order(loop))}
