@@ -92,6 +92,9 @@ class Affine:
         """Whether an atom is the same throughout a launch."""
         return isinstance(atom, Value) and self._launch.exact(atom) is not None
 
+    def is_bounded(self, atom: Hashable) -> bool:
+        return not isinstance(atom, Value) or self._launch.covering(atom) is not None
+
     def expression(self, polynomial: Polynomial) -> Expression:
         def of_atom(atom: Hashable) -> Expression:
             if isinstance(atom, Coordinate):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from headrace import ir, optimize, pipeline
 from headrace.analysis import Guards
+from headrace.backends.amd.machine import Amd
 from headrace.backends.nvidia.machine import Nvidia
 from headrace.compiler.fitting import Budget
 from headrace.ir import Kernel, OutOfResources, Remark, Remarks
@@ -14,6 +15,8 @@ from headrace.ir.text import print_kernel
 from headrace.lower import Lowering, lower_kernel
 from headrace.pipeline.columns import TENSOR_MEMORY
 from headrace.targets import Options, Target
+
+_MACHINES: dict[str, type[Nvidia | Amd]] = {"cuda": Nvidia, "hip": Amd}
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ def compile_kernel(
                 raise
 
 
+def _use_tensor_memory(kernel: Kernel, budget: Budget) -> None:
+    if pipeline.move_sums_to_tensor_memory(kernel, budget.tensor_factors):
+        optimize.remove_dead_code(kernel)
+        pipeline.sink_tensor_reads(kernel)
+
+
 def _compile(
     kernel: Kernel, target: Target, options: Options, budget: Budget, guards: Guards, remarks: Remarks
 ) -> Compilation:
@@ -52,6 +61,7 @@ def _compile(
     optimize.place_scaled_dots(kernel, target, options.num_warps, remarks)
     optimize.simplify(kernel)
     texts = {"tile": print_kernel(kernel)}
+    blocks = optimize.spread_over_cluster(kernel, options.num_ctas, target, remarks)
     optimize.boxes_to_pointers(kernel, target, guards, remarks)
     optimize.carry_offsets(kernel)
     optimize.fuse_dot_sums(kernel)
@@ -60,38 +70,54 @@ def _compile(
     alignment = optimize.prove_vectors(kernel, guards, remarks)
     warps = optimize.enough_warps(kernel, options.num_warps, target, remarks)
     optimize.choose_tensor_dots(kernel, target, warps, remarks)
+    if target.matrix_cores:
+        optimize.choose_matrix_cores(kernel, target, options, warps, remarks)
     optimize.choose_dot_units(kernel, target, warps, remarks)
     if target.bulk_copies and options.infer_boxes:
         optimize.infer_boxes(kernel, alignment, guards, remarks)
     optimize.start_longest_first(kernel, remarks)
     optimize.simplify(kernel)
 
-    maps, persistent = pipeline.TensorMaps(guards, remarks), False
+    maps, persistent, paired = pipeline.TensorMaps(guards, remarks), False, False
     asked = any(loop.warp_specialize for loop in kernel.find(ir.For))
-    if target.warpgroup_dots and budget.specialize:
+    if target.bulk_copies and budget.specialize and blocks == 1:
         pipeline.choose_producer(kernel, warps, options.specialize, stages_of, guards, remarks)
     if pipeline.is_partitioned(kernel):
+        if budget == Budget() and (two := pipeline.room_for_two_blocks(kernel, warps, stages_of, target, remarks)):
+            budget = Budget(*two)
         if options.overlap_dots:
             pipeline.overlap_dots(kernel, warps * target.lanes, remarks)
         persistent = options.persistent and optimize.make_persistent(kernel, guards, remarks)
+        optimize.restart_accumulators(kernel)
+        _use_tensor_memory(kernel, budget)
+        pipeline.partition_around_mmas(kernel, warps)
+        pipeline.hand_over_tensor_memory(kernel, warps, budget.tensor_rings, stages_of, remarks)
         pipeline.split_into_teams(kernel, warps, target, stages_of, maps, remarks)
+        pipeline.release_by_commits(kernel)
         optimize.remove_dead_code(kernel)
+        paired = persistent and options.multicast and pipeline.multicast_loads(kernel, maps, guards, remarks)
     else:
         optimize.flatten_loops(kernel, remarks)
         optimize.simplify(kernel)
-    optimize.restart_accumulators(kernel)
-    pipeline.schedule_loops(kernel, stages_of, guards, remarks)
-    pipeline.move_sums_to_tensor_memory(kernel, budget.tensor_factors)
+        optimize.restart_accumulators(kernel)
+    if target.streams:
+        pipeline.stream_loops(kernel, stages_of, target, options, warps, guards, remarks)
+    else:
+        pipeline.schedule_loops(kernel, stages_of, guards, remarks)
+    if target.cache_prefetch and options.prefetch:
+        optimize.prefetch_loads(kernel, remarks)
+    _use_tensor_memory(kernel, budget)
     if budget.tensor_rings and options.overlap_dots:
         pipeline.overlap_mmas(kernel, remarks)
         pipeline.add_tensor_buffers(kernel, remarks)
     texts["scheduled"] = print_kernel(kernel)
     pipeline.make_stores_asynchronous(kernel, maps, budget.staging_bytes, guards, remarks)
-    pipeline.make_loads_asynchronous(kernel, maps, remarks)
+    if not target.streams:
+        pipeline.make_loads_asynchronous(kernel, maps, remarks)
     optimize.remove_dead_code(kernel)
     pipeline.stage_dot_operands(kernel)
     pipeline.wait_for_mmas(kernel)
-    pipeline.expand_loops(kernel)
+    pipeline.expand_loops(kernel, peel=target.streams)
     optimize.simplify(kernel)
     optimize.assign_layouts(kernel, target.lanes, warps)
     pipeline.wait_for_dots(kernel)
@@ -99,15 +125,16 @@ def _compile(
         pipeline.take_turns(kernel)
     pipeline.promote_counters(kernel)
     pipeline.assign_columns(kernel, target.tensor_columns)
+    maps.drop_unused(kernel)
     occupancy = pipeline.share_registers(kernel, target)
     texts["expanded"] = print_kernel(kernel)
 
     if occupancy:
         warps, options = occupancy.warps, replace(options, maxnreg=occupancy.registers)
-    machine = Nvidia(target, options)
+    machine = _MACHINES[target.vendor](target, options)
     cx = Lowering(kernel, machine, target, warps, remarks)
     cx.exchange_bytes = budget.exchange_bytes
-    lowered = lower_kernel(cx, guards)
+    lowered = lower_kernel(cx, guards, blocks)
     plan = LaunchPlan(
         machine.entry_name(kernel.name),
         tuple(param.dtype.name for param in kernel.params),
@@ -116,6 +143,8 @@ def _compile(
         tuple(guards.assumed),
         tuple(maps.on_host),
         maps.scratch_bytes,
+        blocks,
+        cluster=1 + paired,
         resident=occupancy.resident if occupancy and persistent else 0,
         ambitious=occupancy is not None and not asked,
     )

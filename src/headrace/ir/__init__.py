@@ -18,6 +18,7 @@ from headrace.ir.arithmetic import (
     UnaryKind,
 )
 from headrace.ir.builder import Builder, constant_of
+from headrace.ir.cluster import BlockRank, Exchange
 from headrace.ir.control import Copy, For, If, Promise, Team, While
 from headrace.ir.core import OPS, Block, Effect, Kernel, Op, Placement, Value
 from headrace.ir.diagnostics import CompileError, HeadraceError, InvalidIR, Location, OutOfResources, Remark, Remarks
@@ -29,6 +30,7 @@ from headrace.ir.memory import (
     BoxAccess,
     Load,
     LoadBox,
+    Prefetch,
     Print,
     Store,
     StoreBox,

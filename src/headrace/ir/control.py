@@ -117,3 +117,4 @@ class Team(Op):
     warps: int
     body: Block
     registers: int | None = None
+    paired: bool = False  # whether blocks come in pairs that signal each other

@@ -63,6 +63,19 @@ class Load(Access):
         return (self.element(self.other),)
 
 
+@op("prefetch", Effect.VISIBLE)
+class Prefetch(Access):
+    """A hint that these elements will soon be loaded. Of each group of `vector.width`, only the first is looked at."""
+
+    pointer: Value
+    mask: Value | None = None
+    vector: Vector | None = None
+
+    def infer(self) -> Iterable[Type]:
+        self.element()
+        return ()
+
+
 @op("store", Effect.WRITES)
 class Store(Access):
     pointer: Value

@@ -210,6 +210,7 @@ class Arrive(Op):
     when: Value | None = None
     after_copies: bool = False
     fence: bool = False
+    paired: bool = False  # whether in both blocks of a pair
 
 
 @op("release", Effect.SHARED)
@@ -221,6 +222,7 @@ class Release(Op):
     buffers: tuple[Value, ...]
     when: Value | None = None
     fence: bool = False
+    paired: bool = False  # whether in both blocks of a pair
 
 
 @op("turn", Effect.SHARED)
@@ -262,7 +264,8 @@ class BuildMap(Op):
 class CopyBoxIn(Op):
     """Start the bulk copies, each of shape `box`, that fill `view`. Their bytes count towards a signal.
 
-    `shape` is the view's, with the sides of one that give it the tensor's rank.
+    `shape` is the view's, with the sides of one that give it the tensor's rank. While `common` holds, the block's pair
+    makes the same copy, so each does half of the boxes for both.
     """
 
     view: Value
@@ -274,6 +277,8 @@ class CopyBoxIn(Op):
     box: Shape
     base: Value  # only to say whose memory is read
     when: Value | None = None
+    rows: Value | None = None  # as in `load_box`
+    common: Value | None = None
 
 
 @op("copy_box_out", Effect.WRITES | Effect.SHARED)
@@ -287,6 +292,7 @@ class CopyBoxOut(Op):
     box: Shape
     base: Value  # only to say whose memory is written
     reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None
+    rows: Value | None = None  # as in `store_box`
 
 
 @op("wait_stores", Effect.SHARED)

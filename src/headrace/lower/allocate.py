@@ -64,7 +64,7 @@ def _spaced(lives: list[_Life]) -> list[_Life]:
     """Reusing memory costs a barrier. Small regions avoid it: each outlives the next, and in a loop all the others."""
     small = [life for life in lives if life.region.size <= _SMALL]
     longer = {
-        life.region: _Life(life.region, *life.loop)
+        life.region: _Life(life.region, life.loop[0], max(life.last, life.loop[1]))
         if life.loop and len(small) <= 16
         else _Life(life.region, life.first, max(life.last, following.last))
         for life, following in zip(small, [*small[1:], *small[-1:]], strict=True)

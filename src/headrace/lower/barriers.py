@@ -14,6 +14,7 @@ from typing import NamedTuple
 from headrace.analysis.effects import ANYWHERE, Roots
 from headrace.thread import Branch, Code, Instr, Kind, Loop, Node, Region, Touch, Use
 
+_BARRIERS = ("barrier", "cluster_barrier")
 _WRITING = (Use.WRITE, Use.COPY_IN, Use.ENGINE_WRITE)
 _READING = (Use.READ, Use.ENGINE_READ)
 _BY_ENGINES = (Use.ENGINE_READ, Use.ENGINE_WRITE)
@@ -27,22 +28,22 @@ class PerTrip:
     key: Hashable
 
 
-class _Access(NamedTuple):
+class Access(NamedTuple):
     region: Region
     wrote: bool
     owner: Hashable
 
 
-class _State(NamedTuple):
-    uncovered: frozenset[_Access] = frozenset()
+class State(NamedTuple):
+    uncovered: frozenset[Access] = frozenset()
     unfenced: frozenset[tuple[Region, Instr | None]] = frozenset()  # threads' writes, and the first barrier since
 
-    def join(self, other: _State) -> _State:
-        return _State(self.uncovered | other.uncovered, self.unfenced | other.unfenced)
+    def join(self, other: State) -> State:
+        return State(self.uncovered | other.uncovered, self.unfenced | other.unfenced)
 
-    def after(self, barrier: Instr) -> _State:
+    def after(self, barrier: Instr) -> State:
         remaining = (entry for entry in self.unfenced if barrier.detail not in ("global", _space(entry[0])))
-        return _State(frozenset(), frozenset((region, first or barrier) for region, first in remaining))
+        return State(frozenset(), frozenset((region, first or barrier) for region, first in remaining))
 
 
 def _space(region: Region) -> str:
@@ -51,19 +52,21 @@ def _space(region: Region) -> str:
 
 def place_barriers(code: Code, known_apart: Callable[[Roots, Roots], bool]) -> None:
     """Shared memory must have been allocated. `known_apart` tells whether arguments are guarded against overlapping."""
-    _Placer(code, known_apart).follow(code, _State())
+    Placer(code, known_apart).follow(code, State())
 
 
-class _Placer:
+class Placer:
+    opcode = "barrier"
+
     def __init__(self, top: Code, known_apart: Callable[[Roots, Roots], bool]) -> None:
         self.known_apart = known_apart
         self.has_engines = any(isinstance(node, Touch) and node.use in _BY_ENGINES for node in top.walk())
         self.dry, self.wanted = False, 0
         self.relevant: dict[Code, list[Node]] = {}
 
-    def follow(self, code: Code, state: _State) -> _State:
+    def follow(self, code: Code, state: State) -> State:
         if code not in self.relevant:
-            self.relevant[code] = [node for node in code.nodes if not isinstance(node, Instr) or node.op == "barrier"]
+            self.relevant[code] = [node for node in code.nodes if not isinstance(node, Instr) or node.op in _BARRIERS]
         for node in list(self.relevant[code]):
             if isinstance(node, Instr):
                 state = state.after(node)
@@ -76,14 +79,14 @@ class _Placer:
                 state = self.loop(code, node, state)
         return state
 
-    def insert(self, code: Code, before: Node, state: _State) -> _State:
-        barrier = Instr("barrier", None, (), kind=Kind.EFFECT, location=getattr(before, "location", None))
+    def insert(self, code: Code, before: Node, state: State) -> State:
+        barrier = Instr(self.opcode, None, (), kind=Kind.EFFECT, location=getattr(before, "location", None))
         self.wanted += 1
         for nodes in () if self.dry else (code.nodes, self.relevant[code]):
             nodes.insert(nodes.index(before), barrier)
         return state.after(barrier)
 
-    def touch(self, code: Code, touch: Touch, state: _State) -> _State:
+    def touch(self, code: Code, touch: Touch, state: State) -> State:
         by_engine = touch.use in _BY_ENGINES
         stale = [entry for entry in state.unfenced if by_engine and self.overlap(entry[0], touch, True)]
         if any(first is None for _, first in stale) or any(self.conflict(old, touch) for old in state.uncovered):
@@ -94,15 +97,15 @@ class _Placer:
                 barrier.detail = _space(region)
         uncovered, unfenced = state.uncovered, state.unfenced.difference(stale)
         if touch.use in _RECORDED:
-            uncovered |= {_Access(touch.region, _RECORDED[touch.use], touch.owner)}
+            uncovered |= {Access(touch.region, _RECORDED[touch.use], touch.owner)}
         if self.has_engines and touch.use in (Use.WRITE, Use.WRITE_DONE) and not touch.region.tensor:
             unfenced |= {(touch.region, None)}
-        return _State(uncovered, unfenced)
+        return State(uncovered, unfenced)
 
-    def loop(self, code: Code, loop: Loop, state: _State) -> _State:
+    def loop(self, code: Code, loop: Loop, state: State) -> State:
         """First place what every trip needs. If what came before needs more, one barrier in front serves instead."""
         if not self.dry:
-            self.around(loop.body, _State())
+            self.around(loop.body, State())
             self.dry, self.wanted = True, 0
             self.follow(loop.body, state)
             self.dry = False
@@ -110,16 +113,16 @@ class _Placer:
             return self.around(loop.body, state)
         return self.follow(loop.body, state)
 
-    def around(self, body: Code, state: _State) -> _State:
+    def around(self, body: Code, state: State) -> State:
         while True:
             end = self.follow(body, state)
             aged = (old._replace(owner=None) if isinstance(old.owner, PerTrip) else old for old in end.uncovered)
-            merged = state.join(_State(frozenset(aged), end.unfenced))
+            merged = state.join(State(frozenset(aged), end.unfenced))
             if merged == state:
                 return end
             state = merged
 
-    def conflict(self, old: _Access, touch: Touch) -> bool:
+    def conflict(self, old: Access, touch: Touch) -> bool:
         if touch.use not in _WRITING and not (old.wrote and touch.use in _READING):
             return False
         if old.region is touch.region:

@@ -13,6 +13,7 @@ from headrace.ir.plan import Disjoint
 from headrace.lower import control, convert, elementwise, gather, reduce, scan, shapes, shared
 from headrace.lower.allocate import allocate
 from headrace.lower.barriers import PerTrip, place_barriers
+from headrace.lower.clusters import place_cluster_barriers, reserve_remote_regions
 from headrace.lower.context import Lowering, Rules
 from headrace.thread import Code, Region, Use
 from headrace.thread.dead import remove_dead_code
@@ -29,13 +30,14 @@ class Lowered:
     regions: list[Region]
 
 
-def lower_kernel(cx: Lowering, guards: Guards) -> Lowered:
+def lower_kernel(cx: Lowering, guards: Guards, blocks: int = 1) -> Lowered:
+    """`blocks` is the size of the cluster that runs each program."""
     b, kernel = cx.b, cx.kernel
     b.location = kernel.location
     for i, param in enumerate(kernel.params):
         value = b.special("param", i, max(param.dtype.bits, 8))
         cx[param] = [b.cast(value, ir.U8, ir.I1) if param.dtype is ir.I1 else value]
-    cx.announce = _GlobalTouches(cx, kernel)
+    cx.announce = _GlobalTouches(cx, kernel, blocks > 1)
     cx.run(kernel.body)
     for signals in kernel.find(ir.AllocSignals):  # their memory is never invalidated, so nothing may reuse it
         b.touch(cx.views[signals.result].region, Use.RESERVE)
@@ -43,6 +45,9 @@ def lower_kernel(cx: Lowering, guards: Guards) -> Lowered:
     def known_apart(first: Roots, second: Roots) -> bool:
         return all(Disjoint(min(a, b), max(a, b)) in guards.assumed for a in first for b in second)
 
+    if blocks > 1:
+        reserve_remote_regions(b.top)
+        place_cluster_barriers(b.top, guards)
     shared_bytes, regions = allocate(b.top, cx.target.shared_bytes)
     place_barriers(b.top, known_apart)
     remove_dead_code(b.top)
@@ -52,8 +57,11 @@ def lower_kernel(cx: Lowering, guards: Guards) -> Lowered:
 class _GlobalTouches:
     """Announces accesses to global memory, so that a program's threads see them in the order of its source."""
 
-    def __init__(self, cx: Lowering, kernel: Kernel) -> None:
+    def __init__(self, cx: Lowering, kernel: Kernel, in_cluster: bool) -> None:
         self.cx, self.effects = cx, Effects(kernel)
+        # Another block must not overwrite what this one's copies are reading, up to the time that it waits for them.
+        copies = [op for op in kernel.body.walk() if isinstance(op, ir.CopyAsync | ir.CopyBoxIn)] if in_cluster else []
+        self.copied = frozenset(root for op in copies for root in self.effects.touched(op))
         self.region = cache(lambda roots: Region(0, 1, "global memory", roots=roots))
 
     def __call__(self, op: Op) -> None:
@@ -61,9 +69,11 @@ class _GlobalTouches:
         if isinstance(op, ir.CopyBoxIn | ir.CopyBoxOut):
             use = Use.ENGINE_READ if isinstance(op, ir.CopyBoxIn) else Use.ENGINE_WRITE
             b.touch(self.region(self.effects.touched(op)), use)
+        elif isinstance(op, ir.WaitCopies | ir.WaitSignal) and self.copied:
+            b.touch(self.region(self.copied), Use.READ_DONE)
         elif isinstance(op, ir.WaitStores) and op.written:
             b.touch(self.region(frozenset([ANYWHERE])), Use.ENGINE_DONE)
-        elif isinstance(op, ir.Access) and not self.cx.divergent:
+        elif isinstance(op, ir.Access) and not isinstance(op, ir.Prefetch) and not self.cx.divergent:
             region, layout = self.region(self.effects.touched(op)), self.cx.layout(op.pointer)
             if not op.effects & Effect.WRITES:
                 b.touch(region, Use.READ, None if layout.copies else PerTrip(op.pointer))

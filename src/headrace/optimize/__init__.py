@@ -1,6 +1,7 @@
 """Rewrites of tile IR. Each pass is a function whose arguments are all that it knows."""
 
 from headrace.optimize.boxes import boxes_to_pointers
+from headrace.optimize.clusters import spread_over_cluster
 from headrace.optimize.dead import remove_dead_code
 from headrace.optimize.dots import choose_dot_units, enough_warps, fuse_dot_sums
 from headrace.optimize.flatten import flatten_loops
@@ -9,6 +10,7 @@ from headrace.optimize.infer_boxes import infer_boxes
 from headrace.optimize.layouts import assign_layouts
 from headrace.optimize.matrix_cores import choose_matrix_cores
 from headrace.optimize.persistence import make_persistent, start_longest_first
+from headrace.optimize.prefetch import prefetch_loads
 from headrace.optimize.restarts import restart_accumulators
 from headrace.optimize.simplify import simplify
 from headrace.optimize.tensor_dots import choose_tensor_dots, place_scaled_dots

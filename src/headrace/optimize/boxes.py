@@ -30,8 +30,12 @@ def boxes_to_pointers(kernel: Kernel, target: Target, guards: Guards, remarks: R
     def obstacle(box: ir.BoxAccess) -> str | None:
         if not target.bulk_copies:
             return f"{target.name} has no bulk copy engine"
-        if box.rows is not None:
+        if box.rows is not None and not target.row_copies:
             return f"the copy engine of {target.name} cannot gather or scatter rows"
+        if box.rows is not None:
+            tile = box.value if isinstance(box, ir.StoreBox) else box.result
+            if tile.shape[0] < 4 or tile.shape[1] * tile.dtype.itemsize < 32 or getattr(box, "reduce", None):
+                return "the copy engine gathers and scatters four rows at a time, of 32 bytes or more, and only copies"
         if isinstance(box, ir.StoreBox) and box.reduce and not _engine_reduces(box.reduce, box.value.dtype):
             return f"the copy engine cannot {box.reduce} {box.value.dtype}"
         if isinstance(box, ir.StoreBox) and (extent := launch.exact(box.extents[-1])):

@@ -14,7 +14,7 @@ from headrace.layout import Fragment, Layout, axis_bits, log2
 from headrace.layout.distributed import deal
 from headrace.targets import Target
 
-_ACCUMULATORS = 200  # for one thread; much more, and the assembler runs out of registers
+_ACCUMULATORS = 176  # for one thread; much more, and the assembler runs out of registers
 
 
 def fuse_dot_sums(kernel: Kernel) -> None:

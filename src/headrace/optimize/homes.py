@@ -70,6 +70,9 @@ class Homes:
         """The layout in which `tile` is read from `view`, or written to it, in the widest accesses."""
         return self._blocked(tile.shape, ir.buffer_of(view).swizzle.order[0], 16 // tile.dtype.itemsize)
 
+    def in_every_warp(self, vector: Value) -> Layout:
+        return deal(vector.shape, axis_bits(vector.shape, 0)[: log2(self._lanes)], self._lanes, self._warps)
+
     def of_access(self, access: ir.Access) -> Layout:
         """The layout of an access: its data's, if that costs less than a better one and a conversion would."""
         data = _data_of(access)

@@ -31,6 +31,7 @@ class _Axis:
     of_tile: int | None = None
     origin: Polynomial = field(default_factory=Polynomial)
     extent: Polynomial | None = None
+    unbounded: bool = False  # whether its origin comes from memory, so that no launch can check it
     clips_below: bool = False  # whether the mask, like the engine, drops negative indices
 
 
@@ -104,7 +105,7 @@ class _Finder:
             conditions += bound.conditions
         rest = self.place_offsets(axes, rest, unit)
         inner = axes[-1]
-        if len(axes) > 5 or inner.side < unit:
+        if len(axes) + sum(axis.unbounded for axis in axes) > 5 or inner.side < unit:
             raise NotAffine("a box needs rows of 16 bytes or more, and at most five axes")
         if self.alignment[form.root][0].multiple < unit or self.multiple(inner.origin) % unit:
             raise NotAffine("its rows are not known to start at multiples of 16 bytes")
@@ -112,11 +113,23 @@ class _Finder:
         aligned = [rest, *(axis.stride for axis in axes[:-1])]
         aligned += [inner.extent] if inner.extent is not None and not isinstance(access, ir.Load) else []
         conditions += [self.affine.multiple(length, unit) for length in aligned if self.multiple(length) % unit]
-        for axis in axes:
+        for axis in list(axes):
+            if axis.unbounded:
+                conditions += self.allow_either_sign(axes, axis, unit)
+                continue
             lowest = -_BOUNDLESS if axis.clips_below and isinstance(access, ir.Load) else 0
             conditions.append(self.affine.within(axis.origin, lowest, _BOUNDLESS - axis.side))
             conditions += [] if axis.extent is None else [self.affine.within(axis.extent, 1, _BOUNDLESS)]
         return _Box(form.root, rest, axes, conditions)
+
+    def allow_either_sign(self, axes: list[_Axis], axis: _Axis, unit: int) -> list[Within]:
+        """Coordinates cannot be negative, but addresses wrap at 2**64. So add 2**30 to the origin, and take as much
+        away again by going 2**30 steps along a new axis whose stride, with this one's, makes 2**34 bytes."""
+        bias, turn = Polynomial.constant(1 << 30), (1 << 30) * unit
+        axis.origin += bias
+        axes.insert(0, _Axis(Polynomial.constant(turn) - axis.stride, origin=bias))
+        # With a stride this long, an origin beyond the bias would be beyond any memory too.
+        return [self.affine.within(axis.stride, 256 * unit, turn - unit)]
 
     def multiple(self, polynomial: Polynomial) -> int:
         def of_atom(atom: Hashable) -> int:
@@ -163,18 +176,21 @@ class _Finder:
 
     def place_offsets(self, axes: list[_Axis], rest: Polynomial, unit: int) -> Polynomial:
         """Give each varying term to an axis that has no extent, or to a new one. What remains moves the base."""
-        varying = rest - self.fixed(rest)
+        unbounded = rest.where(lambda atoms: not all(map(self.affine.is_bounded, atoms)))
+        varying = rest - self.fixed(rest) - unbounded
         for axis in axes:
             if axis.extent is None:
                 moves = varying.divided(axis.stride)[0]
                 if axis is axes[-1]:  # a whole matrix is a long way to go along a row
                     moves = moves.where(lambda atoms: not any(map(self.affine.is_fixed, atoms)))
                 axis.origin, varying = moves, varying - moves * axis.stride
-        while varying:
-            coefficient, atoms = next(iter(varying))
-            stride = Polynomial([(abs(coefficient), tuple(filter(self.affine.is_fixed, atoms)))])
-            origin, varying = varying.divided(stride)
-            axes.insert(0, _Axis(stride, origin=origin))
+        for terms in varying, unbounded:
+            is_unbounded = terms is unbounded
+            while terms:
+                coefficient, atoms = next(iter(terms))
+                stride = Polynomial([(abs(coefficient), tuple(filter(self.affine.is_fixed, atoms)))])
+                origin, terms = terms.divided(stride)
+                axes.insert(0, _Axis(stride, origin=origin, unbounded=is_unbounded))
         # An origin that counts down needs the fixed terms that it counts down from.
         rest = self.fixed(rest)
         for axis in axes:

@@ -65,6 +65,8 @@ class _Assigner:
                 op.acc = self.fetch(op.acc, layouts.result, op.location)
                 op.result.layout = layouts.result
                 return
+            case ir.CopyBoxIn() | ir.CopyBoxOut() if op.rows:
+                wanted = {op.rows: homes.in_every_warp(op.rows)}
             case ir.WriteTensor():
                 wanted = {op.value: homes.of_tensor(op)}
             case ir.Gather():

@@ -6,17 +6,20 @@ loaded tiles, which travel through *rings* in shared memory. One law sizes every
 not rewritten before its last reader, asynchronous ones included, has finished.
 """
 
-from headrace.pipeline.accumulators import move_sums_to_tensor_memory
+from headrace.pipeline.accumulators import move_sums_to_tensor_memory, sink_tensor_reads
 from headrace.pipeline.columns import assign_columns
 from headrace.pipeline.completions import wait_for_mmas
 from headrace.pipeline.conditional import hoist_conditional_loads
 from headrace.pipeline.counters import promote_counters
 from headrace.pipeline.expand import expand_loops
+from headrace.pipeline.handover import hand_over_tensor_memory, release_by_commits
 from headrace.pipeline.latencies import add_tensor_buffers, overlap_mmas
 from headrace.pipeline.maps import TensorMaps
-from headrace.pipeline.occupancy import blocks_that_fit, share_registers
+from headrace.pipeline.multicast import multicast_loads
+from headrace.pipeline.occupancy import room_for_two_blocks, share_registers
 from headrace.pipeline.operands import stage_dot_operands
 from headrace.pipeline.overlap import overlap_dots, take_turns
+from headrace.pipeline.partitions import partition_around_mmas
 from headrace.pipeline.producer import choose_producer, is_partitioned
 from headrace.pipeline.rings import make_loads_asynchronous
 from headrace.pipeline.schedule import schedule_loops

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 
 from headrace import ir
 from headrace.analysis import Effects, Guards, LaunchExpressions, Uses
-from headrace.ir import Buffer, Edits, Kernel, Op, Remarks, Shape, Value
+from headrace.ir import Buffer, Builder, Edits, Kernel, Op, Remarks, Shape, Value
 from headrace.ir.plan import Addressable, TensorMap
 from headrace.layout import Swizzle
 
@@ -31,9 +31,10 @@ class Boxing:
     swizzle: int
 
     @staticmethod
-    def of(shape: Shape, buffer: Buffer) -> Boxing:
+    def of(shape: Shape, buffer: Buffer, rows: Value | None = None) -> Boxing:
+        """The box of a gather or a scatter, which has `rows`, is one row high."""
         width = buffer.swizzle.width
-        box, whole = [min(width // buffer.dtype.itemsize, _LONGEST_SIDE)], True
+        box, whole = [min(width // buffer.dtype.itemsize, _LONGEST_SIDE)], rows is None
         for side in reversed(shape[:-1]):
             box.append(min(side, _LONGEST_SIDE) if whole else 1)
             whole &= box[-1] == side
@@ -48,6 +49,20 @@ class TensorMaps:
         self.on_host: list[TensorMap] = []
         self.scratch_bytes = 0
 
+    def host_index(self, entry: TensorMap) -> int:
+        if entry not in self.on_host:
+            self.on_host.append(entry)
+        return self.on_host.index(entry)
+
+    def with_box(self, index: int, box: Shape) -> int:
+        return self.host_index(replace(self.on_host[index], box=box))
+
+    def drop_unused(self, kernel: Kernel) -> None:
+        """Each map costs every launch some time."""
+        old, self.on_host = self.on_host, []
+        for op in kernel.find(ir.HostMap):
+            op.index = self.host_index(old[op.index])
+
     def supplier(self, kernel: Kernel, uses: Uses, edits: Edits) -> MapSupplier:
         return MapSupplier(self, kernel, uses, edits)
 
@@ -60,10 +75,12 @@ class MapSupplier:
         self.launch, self.effects = LaunchExpressions(kernel), Effects(kernel)
         self.built: dict[Hashable, Value] = {}
 
-    def address(self, access: ir.BoxAccess, boxing: Boxing, in_flight: int = 0) -> Value:
+    def address(
+        self, access: ir.BoxAccess, boxing: Boxing, in_flight: int = 0, drain: Callable[[Builder], None] | None = None
+    ) -> Value:
         """The map for `access`, defined before it. `in_flight` of its earlier copies may still be using theirs.
 
-        May change the access's `origin`.
+        If a loop may leave copies in flight, `drain` waits for them. May change the access's `origin`.
         """
         pad_nan = isinstance(access, ir.LoadBox) and access.pad_nan
         fields = (access.base, *access.extents, *access.strides)
@@ -75,32 +92,24 @@ class MapSupplier:
             entry = TensorMap(
                 name, dtype, expressions[0], extents, strides, boxing.box, boxing.swizzle, pad_nan, access.inferred
             )
-            if entry not in self.maps.on_host:
-                self.maps.on_host.append(entry)
-            return self.edits.before(access)(ir.HostMap(self.maps.on_host.index(entry)))
+            return self.edits.before(access)(ir.HostMap(self.maps.host_index(entry)))
         # No map can describe an empty tensor. It gets a side of one, and every box is moved off it.
         b, pairs = self.edits.before(access), zip(access.origin, access.extents, strict=True)
         access.origin = tuple(b.select(b.compare("gt", extent, 0), at, _LONGEST_SIDE) for at, extent in pairs)
         site = self.uses.outermost_site(access, fields)
-        by_producer = access.placement is not None and bool(access.placement.partition)
-        if by_producer and site is not access:
-            # A producer never waits for its copies. Its ring of maps is safe only if each map is used at least once.
-            parent = self.uses.owner[self.uses.block[access]]
-            site = parent if isinstance(parent, ir.For) and getattr(access, "when", None) is None else access
-        key = (site, type(access), boxing, pad_nan, *fields)
+        key = (site, type(access), boxing, pad_nan, drain, *fields)
         if key not in self.built:
-            self.built[key] = self.build(
-                access, site, boxing, pad_nan, in_flight + 1 if site is access or by_producer else 1
-            )
+            b = self.edits.before(site)
+            b.location = access.location
+            if drain and site is not access:
+                b.placement = access.placement
+                drain(b)
+            self.built[key] = self.build(b, access, site, boxing, pad_nan, in_flight + 1 if site is access else 1)
         return self.built[key]
 
-    def build(self, access: ir.BoxAccess, site: Op, boxing: Boxing, pad_nan: bool, slots: int) -> Value:
-        b, offset = self.edits.before(site), self.maps.scratch_bytes
-        b.location = access.location
+    def build(self, b: Builder, access: ir.BoxAccess, site: Op, boxing: Boxing, pad_nan: bool, slots: int) -> Value:
+        offset = self.maps.scratch_bytes
         when = access.when if isinstance(access, ir.LoadBox) and site is access else None
-        if slots > 1 and isinstance(site, ir.For):
-            b.placement = access.placement
-            when = ir.has_trips(b, site.start, site.stop, site.step)
         if isinstance(access, ir.StoreBox) and self.uses.loop_depth(site):
             b.add(ir.WaitStores(0))  # the last store that used this slot must have finished with it
         slot = b.constant(0, ir.I32)

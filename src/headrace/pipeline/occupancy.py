@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 
 from headrace import ir
-from headrace.ir import Kernel, Team
+from headrace.analysis import Uses
+from headrace.ir import Kernel, Remarks, Team
+from headrace.pipeline.producer import partition_of
 from headrace.targets import Target
 
 _GRAIN = 8  # registers are handed out in eights
 _MOST_RESIDENT = 3
+_SLICES = 16384  # bytes
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ def share_registers(kernel: Kernel, target: Target) -> Occupancy | None:
         return None
     default, workers = teams[0], teams[1:]
     warps = teams[-1].first_warp + -(-teams[-1].warps // 4) * 4
+    if kernel.find(ir.Mma):
+        return _share_around_mmas(teams, warps, target)
     buffers = sum(alloc.type.slot_bytes * (alloc.type.slots or 1) for alloc in kernel.find(ir.Alloc))
     needed = _tile_registers(default, target) + 48
     wide = any(team.warps > 1 for team in workers)
@@ -45,6 +52,55 @@ def share_registers(kernel: Kernel, target: Target) -> Occupancy | None:
     for team in teams:
         team.registers = own if team is default else worker
     return Occupancy(warps, entry, resident)
+
+
+def _share_around_mmas(teams: list[Team], warps: int, target: Target) -> Occupancy:
+    """One block to a multiprocessor. Each team gets a little, and the rest goes by the size of the sums that it reads."""
+    entry = min(target.registers // (warps * target.lanes), 168) // _GRAIN * _GRAIN
+    padded = {team: max(team.warps, 4) for team in teams}
+    share = {team: 32 if team.warps == 1 else 56 for team in teams}
+    wishes = {team: _sums_registers(team, target) for team in teams}
+    spare = entry * warps - sum(share[team] * padded[team] for team in teams)
+    while hungry := [team for team in teams if wishes[team] and share[team] < 248 and spare >= _GRAIN * padded[team]]:
+        team = min(hungry, key=lambda team: share[team] / wishes[team])
+        share[team], spare = share[team] + _GRAIN, spare - _GRAIN * padded[team]
+    for team in teams:
+        team.registers = share[team]
+    return Occupancy(warps, entry, 1)
+
+
+def _sums_registers(team: Team, target: Target) -> int:
+    """Zero for a team that only loads or issues MMAs. The default team also has the kernel's other work to do."""
+    sizes = [prod(read.result.shape) // (team.warps * target.lanes) for read in team.body.find(ir.ReadTensor)]
+    return max(sizes, default=0) + (64 if team.first_warp == 0 else 24 if sizes else 0)
+
+
+def room_for_two_blocks(
+    kernel: Kernel, warps: int, stages_of: Callable[[ir.For], int], target: Target, remarks: Remarks
+) -> tuple[int, int] | None:
+    """A depth, and bytes to stage stores in, with which a second block would fit beside one that has a lone warpgroup.
+
+    That warpgroup leaves the tensor cores idle between its dots, and another block fills the gaps. It is worth storing
+    in slices and one stage less, unless the kernel loops over tiles itself: then its grid has one block for each.
+    """
+    uses = Uses(kernel.body)
+    if warps != 4 or any(uses.loop_depth(dot) > 1 for dot in kernel.find(ir.Dot)):
+        return None
+    sizes: dict[ir.Op | None, int] = defaultdict(int)
+    for load in filter(partition_of, kernel.body.walk()):
+        sizes[uses.innermost_loop(load)] += sum(prod(tile.shape) * tile.dtype.itemsize for tile in load.results)
+    loops = [loop for loop in sizes if isinstance(loop, ir.For)]
+    stored = max((prod(op.value.shape) * op.value.dtype.itemsize for op in kernel.find(ir.StoreBox)), default=0)
+    deepest = max(map(stages_of, loops), default=0)
+    for stages, staging in (deepest, stored), (deepest, _SLICES), (max(deepest - 1, 2), _SLICES):
+        rings = max((sizes[loop] * min(stages_of(loop), stages) for loop in loops), default=0)
+        if blocks_that_fit(sizes[None] + rings + min(stored, staging) + 512, target) > 1:
+            if stages < deepest:
+                remarks.done(
+                    kernel.location, "occupancy", f"{stages} stages, so that two blocks share a multiprocessor"
+                )
+            return stages, staging
+    return None
 
 
 def blocks_that_fit(shared_bytes: int, target: Target) -> int:

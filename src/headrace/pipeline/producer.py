@@ -33,7 +33,7 @@ def choose_producer(
     if is_partitioned(kernel):
         return
     uses = Uses(kernel.body)
-    dots = [dot for dot in kernel.find(ir.Dot) if dot.unit == "warpgroup"]
+    dots = [dot for dot in kernel.find(ir.Dot) if dot.unit in ("warpgroup", "tensor")]
     asking = [loop for loop in kernel.find(For) if loop.warp_specialize]
     busy = [loop for dot in dots if isinstance(loop := uses.innermost_loop(dot), For) and stages_of(loop) > 1]
     loops = list(dict.fromkeys(asking + busy * unasked))

@@ -184,11 +184,15 @@ class _RingBuilder:
         insert = b.add(ir.Advance(top(ir.Counter(first.depth)), when)).results[0]
         b.add(ir.Expect(signals, insert, sum(prod(load.shape) * load.result.dtype.itemsize for load in loads), when))
         for ring, load, buffer in zip(group, loads, buffers, strict=True):
-            boxing = Boxing.of(load.shape, ring.buffer)
+            boxing = Boxing.of(load.shape, ring.buffer, load.rows)
             address = self.maps.address(load, boxing, in_flight)
             b = self.edits.before(load)
             view = b(ir.Slot(buffer, insert))
-            b.add(ir.CopyBoxIn(view, address, load.origin, signals, insert, load.shape, boxing.box, load.base, when))
+            b.add(
+                ir.CopyBoxIn(
+                    view, address, load.origin, signals, insert, load.shape, boxing.box, load.base, when, load.rows
+                )
+            )
         b = self.edits.after(wait_after) if wait_after else self.edits.before(first.first_use)
         extract, phase = b.add(ir.Advance(top(ir.Counter(first.depth)), when)).results
         b.add(ir.WaitSignal(signals, extract, phase, buffers, when))

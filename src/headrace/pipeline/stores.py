@@ -33,8 +33,8 @@ def make_stores_asynchronous(
     if not stores:
         return
     uses, edits = Uses(kernel.body), Edits(kernel.body)
-    _wait_until_written(kernel, stores, uses, edits, guards)
     supplier = maps.supplier(kernel, uses, edits)
+    _wait_until_written(kernel, stores, uses, edits, guards)
     stagings: dict[Hashable, _Staging] = {}
     for store in stores:
         shape, dtype = store.value.shape, store.value.dtype
@@ -50,7 +50,7 @@ def make_stores_asynchronous(
             ring = b(ir.Alloc(replace(buffer, slots=slots), "a tile being stored"))
             stagings[key] = _Staging(ring, b(ir.Counter(slots)), slots)
             edits.after(loop or _last_before_reuse(store, uses)).add(ir.WaitStores(0, (ring,)))
-        staging, boxing = stagings[key], Boxing.of(piece, buffer)
+        staging, boxing = stagings[key], Boxing.of(piece, buffer, store.rows)
         address, b = supplier.address(store, boxing), edits.before(store)
         sides = (*buffer.shape[:-1], shape[-1])
         tile = store.value if sides == shape else b(ir.Reshape(store.value, sides))
@@ -60,7 +60,7 @@ def make_stores_asynchronous(
             view = b(ir.Slot(staging.ring, b.add(ir.Advance(staging.counter)).results[0]))
             b.add(ir.WriteShared(view, tile, part))
             origin = (*store.origin[:-1], b.binary("add", store.origin[-1], part * piece[-1]))
-            b.add(ir.CopyBoxOut(view, address, origin, piece, boxing.box, store.base, store.reduce))
+            b.add(ir.CopyBoxOut(view, address, origin, piece, boxing.box, store.base, store.reduce, store.rows))
         edits.replace(store)
         slices = f"in {shape[-1] // piece[-1]} slices " if piece != shape else ""
         remarks.done(store.location, "bulk store", f"{slices}through {staging.slots} staging buffers")

@@ -42,6 +42,7 @@ class _Reader:
     last: Op | None  # the last dot that reads it in place
     in_place: list[DotOperand]
     only_in_place: bool
+    leading: Op | None  # the first in the text, which a schedule may run after `first`
 
 
 @dataclass
@@ -54,13 +55,21 @@ class _Crossing:
     readers: dict[int, _Reader]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Channel:
     rings: tuple[Value, ...]
     full: Value
     empty: Value
     counter: Value  # each team steps a copy of its own
     released: Value
+
+    def drain(self, b: Builder) -> None:
+        """Have the sender wait until all that it has sent has landed."""
+        slot, phase = b.add(ir.Advance(self.counter, b.constant(0, ir.I1))).results
+        for number in range(ir.buffer_of(self.full).slots or 1):
+            at = b.constant(number, ir.I32)
+            latest = b.binary("xor", phase, b.cast(b.compare("ge", at, slot), ir.I32))
+            b.add(ir.WaitSignal(self.full, at, latest, first_warp=True))
 
 
 class _Splitter:
@@ -78,9 +87,10 @@ class _Splitter:
         self.maps = maps.supplier(kernel, self.uses, self.edits)
         self.operands = operands_by_tile(kernel)
         self.team: dict[Op, int] = {}
+        self.common = [op for op in kernel.body.ops if isinstance(op, ir.AllocTensor | ir.AllocSignals | ir.Counter)]
         for op in self.uses.order:
             inherited = self.team.get(self.uses.owner.get(self.uses.block[op], op))
-            own = DEFAULT if op.effects & ~Effect.READS and not op.regions else None
+            own = DEFAULT if op.effects & ~Effect.READS and not op.regions and op not in self.common else None
             if (team := next((p for p in (partition_of(op), inherited, own) if p is not None), None)) is not None:
                 self.team[op] = team
         self.needs = {team: self.needs_of(team) for team in sorted({DEFAULT, *self.team.values()})}
@@ -102,7 +112,7 @@ class _Splitter:
         tiles = [
             v for v in self.needs[team] if isinstance(v, Value) and v.is_tensor and not isinstance(v.op, ir.LoadBox)
         ]
-        return _GROUP if tiles else 1
+        return _GROUP if tiles and not any(isinstance(op, ir.Mma) for op in self.needs[team]) else 1
 
     def run(self) -> None:
         groups: dict[Hashable, list[_Crossing]] = defaultdict(list)
@@ -110,7 +120,7 @@ class _Splitter:
             for value in op.results:
                 if crossing := self.crossing(value, op, sender):
                     when = op.when if isinstance(op, ir.LoadBox) else None
-                    spans = tuple((team, reader.first, reader.last) for team, reader in crossing.readers.items())
+                    spans = tuple((team, r.first, r.leading, r.last) for team, r in crossing.readers.items())
                     groups[self.uses.block[op], sender, when, spans if crossing.copied else value].append(crossing)
         taken: dict[Hashable, int] = defaultdict(int)
         for group in groups.values():
@@ -157,7 +167,8 @@ class _Splitter:
             ]
             dots = [site for operand in in_place if (site := self.uses.ancestor_in(block, operand.dot))]
             first, last = min(sites, key=self.moment, default=None), max(dots, key=self.moment, default=None)
-            readers[team] = _Reader(first, last, in_place, len(in_place) == len(users))
+            leading = min(sites, key=self.uses.order.__getitem__, default=None)
+            readers[team] = _Reader(first, last, in_place, len(in_place) == len(users), leading)
         return _Crossing(value, source, sender, buffer, copied, readers)
 
     def runs(self, team: int, op: Op) -> bool:
@@ -199,7 +210,8 @@ class _Splitter:
         boxes = [crossing.source for crossing in group if crossing.copied and isinstance(crossing.source, ir.LoadBox)]
         final, sender = group[-1].source, group[0].sender
         addresses = [
-            self.maps.address(box, Boxing.of(box.shape, buffer_for_load(box)), self.depth(box)) for box in boxes
+            self.maps.address(box, Boxing.of(box.shape, buffer_for_load(box), box.rows), self.depth(box), channel.drain)
+            for box in boxes
         ]
         b, when = self.in_team(self.edits.after(final), sender), boxes[0].when if boxes else None
         slot, phase = b.add(ir.Advance(channel.counter, when)).results
@@ -214,8 +226,12 @@ class _Splitter:
         for crossing, ring in zip(group, channel.rings, strict=True):
             b.location, load, view = crossing.source.location, crossing.source, b(ir.Slot(ring, slot))
             if isinstance(load, ir.LoadBox) and crossing.copied:
-                box, address = Boxing.of(load.shape, crossing.buffer).box, addresses[boxes.index(load)]
-                b.add(ir.CopyBoxIn(view, address, load.origin, channel.full, slot, load.shape, box, load.base, when))
+                box, address = Boxing.of(load.shape, crossing.buffer, load.rows).box, addresses[boxes.index(load)]
+                b.add(
+                    ir.CopyBoxIn(
+                        view, address, load.origin, channel.full, slot, load.shape, box, load.base, when, load.rows
+                    )
+                )
             elif isinstance(load, ir.Load) and crossing.copied:
                 b.add(ir.CopyAsync(view, load.pointer, load.mask, None, load.eviction, load.vector))
             else:
@@ -229,7 +245,9 @@ class _Splitter:
     def receive(self, group: list[_Crossing], channel: _Channel, team: int) -> None:
         reader, final = group[0].readers[team], group[-1].source
         when = final.when if isinstance(final, ir.LoadBox) and group[0].copied else None
-        b = self.in_team(self.edits.before(reader.first) if reader.first else self.edits.after(final), team)
+        b = self.edits.before(reader.leading) if reader.leading else self.edits.after(final)
+        b.placement = (reader.first or final).placement
+        b = self.in_team(b, team)
         slot, phase = b.add(ir.Advance(channel.counter, when)).results
         fence = any(c.copied and isinstance(c.source, ir.Load) and c.readers[team].in_place for c in group)
         b.add(ir.WaitSignal(channel.full, slot, phase, channel.rings, when, fence=fence))
@@ -252,6 +270,8 @@ class _Splitter:
     def separate(self) -> None:
         """Give each team a copy of the body, without what is another's. What it does not need dies later."""
         b, first_warp = self.top, 0
+        b.ops += self.common
+        self.kernel.body.ops = [op for op in self.kernel.body.ops if op not in self.common]
         for team, warps in self.warps.items():
             b.add(ir.Team(first_warp, warps, self.copy_for(team)))
             first_warp += -(-warps // _GROUP) * _GROUP

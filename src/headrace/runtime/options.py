@@ -24,7 +24,9 @@ class LaunchOptions:
     infer_boxes: bool = True
     persistent: bool = True
     specialize: bool = True
+    multicast: bool = True
     overlap_dots: bool = True
+    prefetch: bool = True
     global_prefetch: int = 0
     local_prefetch: int = 0
     use_async_copy: bool = False

@@ -27,7 +27,9 @@ class Target:
     fp8_casts: bool = False
     bf16_arithmetic: bool = False  # add, mul, compare and atomic add; fma is everywhere
     vector_atomics: bool = False
+    cache_prefetch: bool = False
     language: str = "ptx"  # of the text that the back end prints
+    streams: bool = False  # whether loops take the stream policy, and have their epilogues peeled
     matrix_cores: tuple[tuple[str, int, int], ...] = ()  # each MFMA: its operands' type, its side and its depth
     direct_copy_bytes: tuple[int, ...] = ()  # what a lane can copy to shared memory, if a wave's copy is contiguous
     transposing_reads: bool = False  # of 16-bit elements in shared memory
@@ -43,7 +45,7 @@ def _cores(depth: int, *operands: str) -> tuple[tuple[str, int, int], ...]:
     return tuple((operand, side, depth * 32 // side) for operand in operands for side in (32, 16))
 
 
-SM80 = Target("sm_80", "cuda", 80, "sm_80", shared_bytes=166912)
+SM80 = Target("sm_80", "cuda", 80, "sm_80", shared_bytes=166912, cache_prefetch=True)
 SM86 = replace(SM80, name="sm_86", arch=86, assembler_name="sm_86", shared_bytes=101376)
 SM89 = replace(SM86, name="sm_89", arch=89, assembler_name="sm_89", fp8_casts=True)
 SM90 = Target(
@@ -59,6 +61,7 @@ SM90 = Target(
     fp8_casts=True,
     bf16_arithmetic=True,
     vector_atomics=True,
+    cache_prefetch=True,
 )
 SM100 = replace(
     SM90, name="sm_100", arch=100, assembler_name="sm_100a", warpgroup_dots=False, tensor_columns=512, row_copies=True
@@ -76,6 +79,7 @@ GFX942 = Target(
     registers=131072,
     thread_registers=512,
     language="llir",
+    streams=True,
     matrix_cores=_CDNA_CORES + _cores(4, "tf32") + _cores(16, "fp8e4b8", "fp8e5b16"),
     direct_copy_bytes=(4,),
     defaults=(("num_stages", 2), ("default_dot_input_precision", "ieee")),

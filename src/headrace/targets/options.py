@@ -16,7 +16,9 @@ class Options:
     infer_boxes: bool = True  # whether pointer accesses may become bulk copies
     persistent: bool = True  # whether one block may run many programs in turn
     specialize: bool = True  # whether loops that do not ask for it may be split between warps
+    multicast: bool = True  # whether two blocks may share their loads
     overlap_dots: bool = True  # whether one iteration's arithmetic may run under another's dots
+    prefetch: bool = True  # whether loops that are not pipelined ask the L2 cache for later trips' data
     global_prefetch: int = 0  # AMD: stages that a loaded tile spends in registers before it is stored to LDS
     local_prefetch: int = 0  # AMD: stages between reading an operand from LDS and its dot
     use_async_copy: bool = False  # AMD: whether tiles go straight from global memory to LDS

@@ -21,6 +21,7 @@ back end prints; `dtype` is that of the operands.
     "add_shared"    address, value: an atomic add with no result
     "barrier"       of all the threads that run this code. With a `detail` of "shared" or "global", each first makes
                     its writes to that memory visible to the asynchronous engines
+    "cluster_barrier"   likewise, of all the threads of a cluster's blocks
     "asm"           the vendor's own text in `detail`, where $0, $1, ... are the results and then the arguments
 """
 
@@ -135,6 +136,7 @@ class Region:
     roots: frozenset[int] | None = None
     tensor: bool = False  # columns of tensor memory, which already have their `start`
     signalled: bool = False  # signals order its accesses, so they need no barriers
+    remote: bool = False  # the other blocks of a cluster write it too
 
 
 class Use(enum.Enum):

@@ -8,27 +8,14 @@ import re
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.ir import HeadraceError
+from headrace.backends.binary import AssemblerError, Binary
 from headrace.targets import Target
 
 _QUOTED_ERRORS = 8
 _REGISTERS_AT_FULL_OCCUPANCY = 32
 _HEAVY_SPILL_BYTES = 256
-
-
-class AssemblerError(HeadraceError):
-    """ptxas is missing, or has refused the code."""
-
-
-@dataclass(frozen=True)
-class Binary:
-    cubin: bytes
-    registers: int
-    spill_bytes: int
-    notes: tuple[str, ...]  # ptxas's C75xx lines: it has serialised wgmma, or ignored setmaxnreg
 
 
 def find_ptxas() -> Path:

@@ -10,6 +10,7 @@ from itertools import product
 
 from headrace import ir
 from headrace.backends.nvidia.memory import vector_operand
+from headrace.backends.nvidia.rows import copy_rows
 from headrace.ir import U32, Value
 from headrace.layout import axis_bits, combine
 from headrace.lower.context import Lowering, Rules, View
@@ -85,7 +86,10 @@ def arrive(cx: Lowering, op: ir.Arrive) -> None:
     if op.fence:
         b.asm(_FENCE)
     b.asm("bar.warp.sync 0xffffffff;")  # one lane speaks for all
-    b.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", [signal], when=b.and_(b.compare("eq", U32, cx.lane, 0), when, 1))
+    if op.paired:  # with a `.release.cluster` here, a whole GEMM is slower by two fifths
+        (signal,) = b.asm("mapa.shared::cluster.u32 $0, $1, $2;", [signal, b.and_(cx.lane, 1)], [32], kind=Kind.PURE)
+    speakers = b.and_(b.compare("lt", U32, cx.lane, 1 + op.paired), when, 1)
+    b.asm(f"mbarrier.arrive.shared::{'cluster' if op.paired else 'cta'}.b64 _, [$0];", [signal], when=speakers)
 
 
 def _boxes(cx: Lowering, op: ir.CopyBoxIn | ir.CopyBoxOut) -> Iterator[tuple[Operand, list[Operand]]]:
@@ -106,10 +110,18 @@ def _coordinates(first: int, rank: int) -> str:
 def copy_box_in(cx: Lowering, op: ir.CopyBoxIn) -> None:
     cx.b.touch(cx.views[op.view].region, Use.ENGINE_WRITE)
     rank, issuer, signal = len(op.shape), _issuer(cx, op.when), signal_address(cx, op.signals, op.slot)
+    if op.rows:
+        cx.b.branch(first_warp(cx, op.when), lambda: copy_rows(cx, op, issuer, signal))
+        return
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    for place, coordinates in _boxes(cx, op):
-        text = f"{opcode} [$0], [$1, {_coordinates(3, rank)}], [$2];"
-        cx.b.asm(text, [place, cx.scalar(op.map), signal, *coordinates], when=issuer)
+    b, common = cx.b, cx.scalar(op.common) if op.common else 0
+    operands, both = f"[$0], [$1, {_coordinates(4, rank)}], [$2]", b.register(3, 16)
+    for number, (place, coordinates) in enumerate(_boxes(cx, op)):
+        args = [place, cx.scalar(op.map), signal, both if op.common else 0, *coordinates]
+        b.asm(f"{opcode} {operands};", args, when=b.and_(issuer, b.not_(common), 1))
+        if op.common:
+            mine = b.compare("eq", U32, b.and_(b.special("block_id", 0), 1), number % 2)
+            b.asm(f"{opcode}.multicast::cluster {operands}, $3;", args, when=b.all_of(issuer, common, mine))
 
 
 @RULES.rule(ir.CopyBoxOut)
@@ -118,7 +130,9 @@ def copy_box_out(cx: Lowering, op: ir.CopyBoxOut) -> None:
     rank, issuer = len(op.shape), _issuer(cx)
     verb, kind = ("cp.reduce", f".{op.reduce}") if op.reduce else ("cp", "")
     opcode = f"{verb}.async.bulk.tensor.{rank}d.global.shared::cta{kind}.bulk_group"
-    for place, coordinates in _boxes(cx, op):
+    if op.rows:
+        cx.b.branch(first_warp(cx), lambda: copy_rows(cx, op, issuer, None))
+    for place, coordinates in () if op.rows else _boxes(cx, op):
         cx.b.asm(
             f"{opcode} [$1, {_coordinates(2, rank)}], [$0];", [place, cx.scalar(op.map), *coordinates], when=issuer
         )

@@ -8,6 +8,7 @@ from headrace.backends.nvidia import (
     arithmetic,
     atomics,
     bulk,
+    clusters,
     copies,
     debug,
     dots,
@@ -25,7 +26,7 @@ from headrace.targets import Options, Target
 from headrace.thread import Code, Operand
 
 _RULES = Rules(COMMON_RULES)
-for _module in (arithmetic, atomics, bulk, copies, debug, dots, memory, tcgen05, teams, tensor_memory):
+for _module in (arithmetic, atomics, bulk, clusters, copies, debug, dots, memory, tcgen05, teams, tensor_memory):
     _RULES.update(_module.RULES)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from headrace.ir import Load, Store
+from headrace.ir import Load, Prefetch, Store
 from headrace.lower.accesses import operands_of, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
 from headrace.thread import Kind, Operand, Reg, ThreadBuilder
@@ -98,3 +98,12 @@ def store(cx: Lowering, op: Store) -> None:
     writer = cx.is_writer(cx.layout(op.pointer))
     for group in vector_groups(cx, op, vector_width(cx, op)):
         _store(cx, op, pointers[group[0]], [values[i] for i in group], cx.b.and_(masks[group[0]], writer, 1))
+
+
+@RULES.rule(Prefetch)
+def prefetch(cx: Lowering, op: Prefetch) -> None:
+    pointers, masks = cx[op.pointer], operands_of(cx, op, op.mask, 1)
+    firsts = (group[0] for group in vector_groups(cx, op, vector_width(cx, op)))
+    for address, mask in dict.fromkeys((pointers[first], masks[first]) for first in firsts):
+        base, place = address_operand(cx.b, address, 0)
+        cx.b.asm(f"prefetch.global.L2 {place};", [base], when=cx.b.and_(mask, cx.is_writer(cx.layout(op.pointer)), 1))

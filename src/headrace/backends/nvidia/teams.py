@@ -8,6 +8,7 @@ from headrace.lower.context import Lowering, Rules
 
 RULES = Rules()
 
+_PAIR_BARRIER = "barrier.cluster.arrive;\n\tbarrier.cluster.wait;"
 _FIRST_TURN = 14  # the last two named barriers; each team has one of those before
 
 
@@ -26,12 +27,18 @@ def team(cx: Lowering, op: ir.Team) -> None:
 
     def group() -> None:
         if op.registers:
-            b.asm(f"setmaxnreg.{'dec' if op.first_warp else 'inc'}.sync.aligned.u32 {op.registers};")
+            entry = cx.machine.options.maxnreg or 0
+            grows = op.registers > entry if op.first_warp else op.registers >= entry
+            b.asm(f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {op.registers};")
         b.branch(b.compare("lt", U32, cx.warp, op.first_warp + op.warps) if op.warps % 4 else 1, work)
+        if op.paired:
+            b.asm(_PAIR_BARRIER)  # a block must not end while the other can still signal it
         b.asm("ret;")
 
     if not op.first_warp:
         b.emit("barrier", detail="shared")  # every team sees the signals initialised
+        if op.paired:
+            b.asm("fence.mbarrier_init.release.cluster;\n\t" + _PAIR_BARRIER)
     b.branch(b.compare("lt", U32, b.sub(cx.warp, op.first_warp), -(-op.warps // 4) * 4), group, final=True)
     cx.warps, cx.thread, cx.warp = whole
 

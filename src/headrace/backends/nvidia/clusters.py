@@ -1,0 +1,42 @@
+"""Distributed shared memory. Each block writes to all the blocks of its cluster, and then reads only its own memory."""
+
+from __future__ import annotations
+
+from math import prod
+
+from headrace import ir
+from headrace.layout import bits_of
+from headrace.lower.context import Lowering, Rules
+from headrace.lower.table import Spread, Table
+from headrace.thread import Kind, Operand, Reg, Use
+
+RULES = Rules()
+
+
+def _rank(cx: Lowering, blocks: int) -> Operand:
+    (rank,) = cx.b.asm("mov.u32 $0, %cluster_ctarank;", (), (32,), kind=Kind.PURE)
+    assert isinstance(rank, Reg)
+    rank.ones &= blocks - 1
+    return rank
+
+
+@RULES.rule(ir.BlockRank)
+def block_rank(cx: Lowering, op: ir.BlockRank) -> None:
+    cx[op.result] = [_rank(cx, op.blocks)]
+
+
+@RULES.rule(ir.Exchange)
+def exchange(cx: Lowering, op: ir.Exchange) -> None:
+    b, layout, dtype = cx.b, cx.layout(op.source), op.source.dtype
+    size, bits = prod(op.source.shape), 8 * dtype.itemsize
+    table = Table(cx, bits_of(size * op.blocks - 1), [dtype], "what the blocks of a cluster exchange")
+    table.region.remote = True
+    first, writer = b.mul(_rank(cx, op.blocks), size), cx.is_writer(layout)
+    b.touch(table.region, Use.WRITE)
+    for index, value in zip(cx.mapped(layout, table.stride), cx[op.source], strict=True):
+        stored = b.register(b.select(value, 1, 0, bits) if dtype is ir.I1 else value, bits)
+        address = table.address(b.add(first, index))
+        for block in range(op.blocks):
+            (remote,) = b.asm(f"mapa.shared::cluster.u32 $0, $1, {block};", [address], [32], kind=Kind.PURE)
+            b.asm(f"st.shared::cluster.b{bits} [$0], $1;", [remote, stored], when=writer)
+    cx[op.result] = [value for (value,) in table.read(Spread.of(cx.layout(op.result)))]

@@ -1,0 +1,29 @@
+"""Ops for a program that is spread over a cluster of blocks. The compiler makes these; no source program has them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from headrace.ir.core import Op, Value, op
+from headrace.ir.types import I32, Tile, Type
+
+
+@op("block_rank")
+class BlockRank(Op):
+    """Which of the program's `blocks` this is."""
+
+    blocks: int
+
+    def infer(self) -> Iterable[Type]:
+        return (Tile((), I32),)
+
+
+@op("exchange")
+class Exchange(Op):
+    """`source` as each of the program's `blocks` has it, along a new first axis. All of them must run this together."""
+
+    source: Value
+    blocks: int
+
+    def infer(self) -> Iterable[Type]:
+        return (Tile((self.blocks, *self.source.shape), self.source.dtype),)

@@ -1,0 +1,46 @@
+"""Barriers between the blocks of a cluster. They are placed first, and only for memory that several blocks use."""
+
+from __future__ import annotations
+
+from headrace.analysis import Guards
+from headrace.analysis.effects import ANYWHERE, Roots
+from headrace.ir.plan import Disjoint
+from headrace.lower.barriers import Access, Placer, State
+from headrace.thread import Code, Instr, Region, Touch, Use
+
+
+def reserve_remote_regions(code: Code) -> None:
+    """What other blocks write is put to no other use. It counts as read at first, as its block may not have started."""
+    for region in dict.fromkeys(node.region for node in code.walk() if isinstance(node, Touch) and node.region.remote):
+        code.nodes = [Touch(region, Use.READ), *code.nodes, Touch(region, Use.RESERVE)]
+
+
+def place_cluster_barriers(code: Code, guards: Guards) -> None:
+    """The barriers that are there already stand for the whole program, so they are widened."""
+
+    def can_be_apart(first: Roots, second: Roots) -> bool:
+        return guards.assume(*sorted(Disjoint(min(a, b), max(a, b)) for a in first for b in second))
+
+    for node in code.walk():
+        if isinstance(node, Instr) and node.op == "barrier":
+            node.op = _ClusterPlacer.opcode
+    _ClusterPlacer(code, can_be_apart).follow(code, State())
+
+
+class _ClusterPlacer(Placer):
+    """Blocks repeat each other's loads, so neither equal pointers nor a flow of data puts two accesses in order."""
+
+    opcode = "cluster_barrier"
+
+    def touch(self, code: Code, touch: Touch, state: State) -> State:
+        return super().touch(code, touch, state) if touch.region.remote or touch.region.roots is not None else state
+
+    def conflict(self, old: Access, touch: Touch) -> bool:
+        commute = old.owner if isinstance(old.owner, str) else None  # the kind of an atomic
+        return super().conflict(old._replace(owner=commute), touch)
+
+    def overlap(self, earlier: Region, touch: Touch, wrote: bool) -> bool:
+        ours, theirs = earlier.roots, touch.region.roots
+        if ours is None or theirs is None:
+            return earlier is touch.region
+        return bool(ours & theirs) or ANYWHERE in ours | theirs or not self.known_apart(ours, theirs)

@@ -1,0 +1,174 @@
+"""Spreading a program over a cluster of blocks, by rewriting it as what one block does.
+
+Tiles shrink to the shares that the block needs, so every later pass sees an ordinary kernel with smaller blocks. Only
+reductions across the shares, and the results of atomics, travel from block to block.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from headrace import ir
+from headrace.analysis.shares import Axis, Share, Shares
+from headrace.ir import I32, Block, Builder, Kernel, Op, Remarks, Shape, Value
+from headrace.targets import Target
+
+
+def spread_over_cluster(kernel: Kernel, asked: int, target: Target, remarks: Remarks) -> int:
+    """Gives the number of blocks that now run each program."""
+    blocks = min(asked, target.max_cluster)
+    if blocks < asked:
+        limit = f"clusters of at most {blocks} blocks" if blocks > 1 else "no clusters"
+        remarks.missed(kernel.location, f"cluster of {asked}", f"{target.name} has {limit}")
+    if blocks == 1:
+        return 1
+    if obstacle := _obstacle(kernel):
+        reason = f"the {obstacle.mnemonic} has effects that cannot be shared out, so one block runs each program"
+        remarks.missed(obstacle.location, f"cluster of {blocks}", reason)
+        return 1
+    kernel.body.ops = _Spreader(Shares(kernel, blocks), kernel, remarks).ops
+    remarks.done(kernel.location, "cluster", f"each program is spread over {blocks} blocks")
+    return blocks
+
+
+def _obstacle(kernel: Kernel) -> Op | None:
+    for op in kernel.body.walk():
+        if isinstance(op, ir.InlineAsm | ir.Map | ir.Combining) and op.all_effects() & ~ir.Effect.READS:
+            return op
+    return None
+
+
+class _Spreader:
+    def __init__(self, shares: Shares, kernel: Kernel, remarks: Remarks) -> None:
+        self.shares, self.blocks, self.remarks = shares, shares.blocks, remarks
+        self.ops: list[Op] = []
+        self.b = Builder(self.ops)
+        self.b.location = kernel.location
+        self.rank = self.b(ir.BlockRank(self.blocks))
+        self.is_first = self.b.compare("eq", self.rank, 0)
+        self.made: dict[Value, dict[Axis, Value]] = defaultdict(dict, {param: {None: param} for param in kernel.params})
+        self.run(kernel.body)
+
+    def run(self, block: Block) -> None:
+        for op in block.ops:
+            self.b.location = op.location
+            if isinstance(op, ir.For | ir.While | ir.If):
+                self.control(op)
+            elif isinstance(op, ir.Promise):
+                self.promise(op)
+            else:
+                for axis in self.shares.of_op.get(op, ()):
+                    for old, new in zip(op.results, self.instance(op, axis), strict=True):
+                        self.made[old][axis], new.name = new, old.name
+                for result in op.results:
+                    self.complete(op, result)
+
+    def control(self, op: ir.For | ir.While | ir.If) -> None:
+        """A value that is passed on in several shares becomes several."""
+        passed = [(i, axis) for i, result in enumerate(op.results) for axis in self.shares.of_value.get(result, ())]
+
+        def picked(values: Sequence[Value]) -> list[Share]:
+            return [(values[i - len(op.results)], axis) for i, axis in passed]
+
+        fields: dict[str, Any] = {}
+        for name, held in ((name, getattr(op, name)) for name in op.operand_fields):
+            fields[name] = tuple(self.get(picked(held))) if name == "inits" else self.made[held][None]
+        for name, region in zip(op.region_fields, op.regions, strict=True):
+            fields[name] = new = Block()
+            index: list[Share] = [(op.index, None)] if isinstance(op, ir.For) else []
+            for arg, axis in index + picked(region.args) if region.args else ():
+                new.args.append(Value(ir.Tile(self.sides(arg.shape, axis), arg.dtype), name=arg.name))
+                self.made[arg][axis] = new.args[-1]
+            with self.b.inside(new):
+                self.run(region)
+            new.yields = self.get([(region.yields[0], None)] if name == "test" else picked(region.yields))
+        for (old, axis), result in zip(picked(op.results), self.b.add(op.changed(**fields)).results, strict=True):
+            self.made[old][axis], result.name = result, old.name
+
+    def promise(self, op: ir.Promise) -> None:
+        """A share may start inside a contiguous group, and is then aligned only to its own length."""
+        unit = op.subject.dtype.pointee.itemsize if op.subject.dtype.pointee else 1
+        for axis, subject in self.made[op.subject].items():
+            amounts = list(op.amounts)
+            if axis is not None and op.fact == "multiple_of":
+                amounts[axis] = min(amounts[axis] & -amounts[axis], subject.shape[axis] * unit)
+            self.b.add(ir.Promise(subject, op.fact, tuple(amounts)))
+
+    def instance(self, op: Op, axis: Axis) -> Sequence[Value]:
+        """Add `op` as it makes this block's share along `axis`."""
+        b = self.b
+        operands = iter(self.get(list(zip(op.operands, self.shares.operand_axes(op, axis) or (), strict=True))))
+        captured = {value: self.made[value][None] for value in op.inputs() if value not in op.operands}
+        twin = op.clone(captured | {value: self.made[value].get(None, value) for value in op.operands})
+        twin.map_operands(lambda _: next(operands))
+        if axis is None:
+            return self.whole(twin, reduced_together=self.shares.folded_axis(op) is not None)
+        if isinstance(twin, ir.Arange):
+            size = twin.size // self.blocks
+            return [b.binary("add", b(ir.Arange(twin.start, size)), self.start(size))]
+        if isinstance(twin, ir.Constant | ir.Broadcast | ir.Reshape | ir.LoadBox):
+            twin.shape = self.sides(twin.shape, axis)
+        if isinstance(twin, ir.LoadBox | ir.StoreBox) and (axis or twin.rows is None):
+            side = (twin.shape if isinstance(twin, ir.LoadBox) else twin.value.shape)[axis]
+            twin.origin = _with(twin.origin, axis, b.binary("add", twin.origin[axis], self.start(side)))
+        return b.add(twin.changed()).results
+
+    def whole(self, op: Op, reduced_together: bool) -> Sequence[Value]:
+        """What the world can see is left to the first block."""
+        b = self.b
+        match op:
+            case ir.Reduce() if reduced_together:
+                partials = [b(ir.Exchange(partial, self.blocks)) for partial in b.add(op.changed()).results]
+                return b.add(ir.Reduce(tuple(partials), 0, op.combine.clone({}))).results
+            case ir.Store() | ir.Atomic():
+                op.mask = b.both(op.mask, b.broadcast(self.is_first, op.pointer.shape))
+            case ir.StoreBox():  # the others aim beyond the tensor's last column
+                beyond = b.binary("and", b.binary("add", b.binary("max", op.extents[-1], 0), 15), -16)
+                op.origin = _with(op.origin, len(op.origin) - 1, b.select(self.is_first, op.origin[-1], beyond))
+            case ir.Print():
+                return b.branch(self.is_first, lambda: b.add(op).results)
+        return b.add(op).results
+
+    def complete(self, op: Op, result: Value) -> None:
+        """Make the shares of a result that its op could not."""
+        made, needed = self.made[result], self.shares.of_value.get(result, [])
+        if op in self.shares.once and None in needed:
+            ((axis, own),) = made.items()
+            made[None] = self.gathered(own, axis)
+        for axis in needed:
+            if axis is not None and axis not in made:
+                made[axis] = self.cut(made[None], axis)
+                if op not in self.shares.once:
+                    reason = f"this {op.mnemonic} cannot be cut along axis {axis}, so each block computes all of it"
+                    self.remarks.missed(op.location, "sharing among blocks", reason)
+
+    def gathered(self, own: Value, axis: Axis) -> Value:
+        """The whole of a tile of which each block has a share, or else that only the first has."""
+        b, rank = self.b, len(own.shape)
+        every = b(ir.Exchange(own, self.blocks))
+        if axis is None:
+            return b(ir.Reshape(b(ir.Gather(every, b.constant(0, I32, (1, *own.shape)), 0)), own.shape))
+        side_by_side = b(ir.Permute(every, (*range(1, axis + 1), 0, *range(axis + 1, rank + 1))))
+        return b(ir.Reshape(side_by_side, _with(own.shape, axis, own.shape[axis] * self.blocks)))
+
+    def cut(self, whole: Value, axis: int) -> Value:
+        b, shape = self.b, self.sides(whole.shape, axis)
+        index = b.binary("add", b(ir.Arange(0, shape[axis])), self.start(shape[axis]))
+        index = b(ir.Reshape(index, _with((1,) * len(shape), axis, shape[axis])))
+        return b(ir.Gather(whole, b.broadcast(index, shape), axis))
+
+    def get(self, shares: Sequence[Share]) -> list[Value]:
+        return [self.made[value][axis] for value, axis in shares]
+
+    def sides(self, shape: Shape, axis: Axis) -> Shape:
+        return shape if axis is None else _with(shape, axis, shape[axis] // self.blocks)
+
+    def start(self, side: int) -> Value:
+        """Where this block's share begins, if it is this long."""
+        return self.b.binary("mul", self.rank, side)
+
+
+def _with(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:position], item, *items[position + 1 :])

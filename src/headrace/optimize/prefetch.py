@@ -1,0 +1,92 @@
+"""Asking for the next trip's data early, in loops that nothing pipelines.
+
+A prefetch only moves lines into the L2 cache. It takes no registers and no shared memory, and may cross any store or
+barrier, so it needs no guard.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from headrace import ir
+from headrace.analysis.effects import can_run_early
+from headrace.ir import Builder, Effect, For, Kernel, Remarks, Value
+
+_SECTOR = 32  # bytes. Where neighbours are fewer, a prefetch costs as much as the load does.
+_SMALL_TRIP = 2048  # bytes. A trip that loads no more is shorter than memory's latency, so it looks two trips ahead.
+_DEEPEST = 32  # ops in a chain that computes an address or a mask
+_INDEXING = ir.Elementwise, ir.Constant, ir.Arange, ir.Broadcast, ir.Reshape, ir.Permute
+
+
+def prefetch_loads(kernel: Kernel, remarks: Remarks) -> None:
+    """Runs once loops have their schedules."""
+    for loop in kernel.find(For):
+        if any(op.placement or isinstance(op, For | ir.While | ir.Dot | ir.Mma) for op in loop.body.walk()):
+            continue
+        loads = [op for op in loop.body.ops if isinstance(op, ir.Load) and _is_stream(op)]
+        size = sum(load.result.dtype.itemsize * prod(load.result.shape) for load in loads)
+        future, trips = _Future(loop), 2 if size <= _SMALL_TRIP else 1
+        for load in loads:
+            if future.prefetch(load, trips):
+                remarks.done(
+                    load.location, "prefetch", f"into the L2 cache, {('one trip', 'two trips')[trips - 1]} ahead"
+                )
+        loop.body.ops[:0] = future.b.ops
+
+
+def _is_stream(load: ir.Load) -> bool:
+    contiguous = load.vector and load.vector.run * load.result.dtype.itemsize >= _SECTOR
+    return load.effects == Effect.READS and bool(contiguous or not load.result.shape)
+
+
+class _Unforeseeable(Exception):
+    pass
+
+
+class _Future:
+    """Computes, at the top of a loop's body, what values will be some trips later."""
+
+    def __init__(self, loop: For) -> None:
+        self.loop, self.b, self.inside = loop, Builder(), set(loop.body.ops)
+        self.yielded = dict(zip(loop.carried, loop.body.yields, strict=True))
+        self.known: dict[tuple[Value, int], Value] = {}
+
+    def prefetch(self, load: ir.Load, trips: int) -> bool:
+        b, loop = self.b, self.loop
+        b.location = load.location
+        try:
+            pointer, mask = self.value(load.pointer, trips), load.mask and self.value(load.mask, trips)
+        except _Unforeseeable:
+            return False
+        if pointer is load.pointer:
+            return False
+        index = self.value(loop.index, trips)
+        rising = b.compare("gt", loop.step, 0)
+        comes = b.select(rising, b.compare("lt", index, loop.stop), b.compare("gt", index, loop.stop))
+        widest = 16 // load.result.dtype.itemsize  # no alignment is needed
+        vector = load.vector and replace(load.vector, width=min(load.vector.run, widest))
+        b.add(ir.Prefetch(pointer, b.both(mask, b.broadcast(comes, pointer.shape)), vector))
+        return True
+
+    def value(self, value: Value, trips: int, depth: int = 0) -> Value:
+        if (value, trips) not in self.known:
+            self.known[value, trips] = self._computed(value, trips, depth)
+        return self.known[value, trips]
+
+    def _computed(self, value: Value, trips: int, depth: int) -> Value:
+        loop, op = self.loop, value.op
+        if depth > _DEEPEST or (value.shape and not isinstance(op, _INDEXING)):  # which any layout can have for free
+            raise _Unforeseeable
+        if value is loop.index and trips:
+            return self.b.binary("add", self.value(value, trips - 1), loop.step)
+        if value in self.yielded and trips:
+            return self.value(self.yielded[value], trips - 1, depth + 1)
+        if op is None or not (op in self.inside or value.shape):
+            return value
+        if op in self.inside and not can_run_early(op):
+            raise _Unforeseeable
+        operands = {operand: self.value(operand, trips, depth + 1) for operand in op.operands}
+        if op not in self.inside:
+            return value
+        return self.b.add(op.clone(operands)).results[op.results.index(value)]
