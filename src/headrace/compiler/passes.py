@@ -143,8 +143,7 @@ def _compile(
         tuple(guards.assumed),
         tuple(maps.on_host),
         maps.scratch_bytes,
-        blocks,
-        cluster=1 + paired,
+        cluster=2 if paired else blocks,
         resident=occupancy.resident if occupancy and persistent else 0,
         ambitious=occupancy is not None and not asked,
     )
