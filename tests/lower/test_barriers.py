@@ -1,0 +1,98 @@
+"""Shared memory is allocated, and barriers are placed, from the touches that lowering leaves."""
+
+import itertools
+
+import numpy as np
+import pytest
+from compiling import blank, check, on_both_chips, whole
+
+import headrace as triton
+import headrace.language as tl
+from headrace.lower.allocate import allocate
+from headrace.lower.barriers import place_barriers
+from headrace.thread import Instr, Region, ThreadBuilder, Touch, Use
+
+USES = {"r": Use.READ, "w": Use.WRITE, "engine": Use.ENGINE_READ, "done": Use.READ_DONE}
+
+
+def build(b, steps, regions):
+    """A step is "w a" for a write of region a, perhaps with an owner after it; a list of steps is a loop."""
+    for step in steps:
+        if isinstance(step, list):
+            b.loop([], [], lambda _, body=step: (build(b, body, regions) or [], 1))
+        else:
+            use, name, *owner = step.split()
+            b.touch(regions[name], USES[use], *owner)
+
+
+def with_barriers(*steps):
+    b, regions = ThreadBuilder(), {name: Region(4096, 16, name) for name in "ab"}
+    build(b, steps, regions)
+    allocate(b.top, 1 << 20)
+    place_barriers(b.top, lambda first, second: False)
+    marks = {None: "|", "shared": "fence|"}
+    names = {use: name for name, use in USES.items()}
+    nodes = [node for node in b.top.walk() if isinstance(node, Instr | Touch)]
+    return " ".join(marks[node.detail] if isinstance(node, Instr) else names[node.use] for node in nodes)
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        (["w a", "r a"], "w | r"),
+        (["r a", "w a"], "r | w"),
+        (["r a", "r a"], "r r"),
+        (["w a me", "r a me"], "w r"),
+        (["w a me", "r a you"], "w | r"),
+        (["w a", "w b", "r a", "r b"], "w w | r r"),
+        (["w a", "r a", "w b", "r b"], "w | r | w | r"),  # b reuses the memory of a
+        ([["w a", "r a"]], "| w | r"),
+        (["w a", ["r a"]], "w | r"),
+        (["w a", "engine a", "done a", "w a"], "w fence| engine done | w"),
+    ],
+    ids=str,
+)
+def test_a_barrier_stands_before_the_first_access_that_conflicts(steps, expected):
+    assert with_barriers(*steps) == expected
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_regions_that_are_live_together_never_overlap(seed):
+    rng, b = np.random.default_rng(seed), ThreadBuilder()
+    regions = {str(i): Region(int(rng.integers(1, 5000)), 1 << int(rng.integers(3, 11)), "") for i in range(8)}
+    before, inside, after = ([f"w {name}" for name in rng.integers(8, size=5)] for _ in range(3))
+    build(b, [*before, inside, *after], regions)
+    size, placed = allocate(b.top, 1 << 20)
+
+    def lifetime(name):
+        times = [i for i, step in enumerate(before + inside + after) if step == f"w {name}"]
+        kept_round_the_loop = f"w {name}" in before and f"w {name}" in inside
+        return set(range(times[0], max(times[-1], 9 * kept_round_the_loop) + 1))
+
+    used = {name: region for name, region in regions.items() if region in placed}
+    assert all(region.start % region.alignment == 0 and region.start + region.size <= size for region in placed)
+    for (one, first), (other, second) in itertools.combinations(used.items(), 2):
+        if lifetime(one) & lifetime(other):
+            assert first.start + first.size <= second.start or second.start + second.size <= first.start
+
+
+@triton.jit
+def reread(x, y, out, n, REVERSED: tl.constexpr):
+    at = tl.arange(0, 512)
+    for i in range(n):
+        tl.store(x + at, tl.load(out + at) + i)
+        tl.store(out + at, tl.load(y + 511 - at if REVERSED else x + at) * 3)
+
+
+@on_both_chips
+def test_a_program_reads_back_its_own_stores_also_through_another_argument(chip):
+    x = whole(512, dtype="int32")
+
+    assert check(reread, x, x, whole(512, dtype="int32", seed=1), 3, REVERSED=True, chip=chip).instructions("bar")
+
+
+def test_a_thread_that_reads_back_only_its_own_stores_needs_no_barrier_between():
+    code = check(reread, blank(512, dtype="int32"), blank(1), whole(512, dtype="int32"), 1, REVERSED=False)
+    accesses = code.instructions(r"ld\.global|st\.global|bar")
+
+    assert accesses[-3:] == ["st.global.v4.b32", "ld.global.v4.b32", "st.global.v4.b32"]

@@ -1,0 +1,109 @@
+"""Changing a tile's layout: right between any two, by the cheapest means, and free of bank conflicts."""
+
+import math
+import re
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from laid_out import Program, on_chips, random_layout
+
+from headrace import ir
+from headrace.layout import Layout, bits_of, blocked, log2, span
+from headrace.lower.banks import conflict_free_offsets
+from headrace.lower.shared import vector_bits
+
+DTYPES = [ir.I1, ir.I8, ir.I16, ir.I32, ir.I64]
+ACCUMULATOR = Layout((64, 64), (2, 4, 64, 128, 256), (1024, 2048))
+
+
+def converted(old, new, dtype, engine=None):
+    """With an `engine`, checks that every holder ends with the right elements."""
+    program = Program(warps=1 << len(old.warps))
+    values = np.random.default_rng(0).integers(0, 1 << min(dtype.bits, 63), old.shape).astype(f"i{dtype.itemsize}")
+    program.store_every_copy(program.add(ir.Convert(program.load(values, dtype, old)), new))
+    assert engine is None or (program.results(engine)[-1] == values).all()
+    return program
+
+
+def opcodes(program, chip="sm_90"):
+    """Those that move data between threads, less the shuffle that makes a warp's number uniform."""
+    return set(re.findall(r"\b(shfl\.sync\.bfly|(?:ld|st)(?:\.shared|matrix)|bar\.sync)", program.compile(chip)[1]))
+
+
+@on_chips
+@pytest.mark.parametrize("seed", range(30))
+def test_between_random_layouts(engine, seed):
+    rng = np.random.default_rng(seed)
+    shape, warps = (1 << int(rng.integers(5)), 1 << int(rng.integers(2, 7))), 1 << int(rng.integers(3))
+
+    converted(random_layout(rng, shape, warps), random_layout(rng, shape, warps), DTYPES[seed % 5], engine)
+
+
+@on_chips
+@pytest.mark.parametrize("seed", range(15))
+def test_between_random_layouts_that_agree_on_their_warps(engine, seed):
+    rng = np.random.default_rng(seed)
+    old = random_layout(rng, (16, 16), 2)
+    free = [int(bit) for bit in rng.permutation([bit for bit in bits_of(255) if bit not in old.warps])]
+    new = Layout(old.shape, tuple(bit if rng.random() < 0.85 else 0 for bit in free[:5]), old.warps)
+
+    converted(old, new, DTYPES[seed % 5], engine)
+
+
+def test_dropping_copies_moves_nothing():
+    assert not opcodes(
+        converted(Layout((128,), (1, 2, 4, 0, 0), (0,)), Layout((128,), (1, 2, 4, 8, 16), (32,)), ir.I32)
+    )
+
+
+def test_a_register_and_a_lane_trade_places_by_shuffles():
+    old, new = Layout((256,), (2, 4, 8, 16, 32), (64, 128)), Layout((256,), (1, 4, 8, 16, 32), (64, 128))
+
+    assert opcodes(converted(old, new, ir.I32)) == {"shfl.sync.bfly"}
+
+
+@on_chips
+def test_an_accumulator_takes_one_trip_through_memory(engine):
+    program = converted(ACCUMULATOR, blocked((64, 64), 32, 4, run=8), ir.I16, engine)
+
+    assert program.compile("sm_90")[1].count("bar.sync") == 1
+    assert "stmatrix" in opcodes(program) and "stmatrix" not in opcodes(program, "sm_80")
+
+
+@on_chips
+def test_a_large_tile_goes_in_rounds(engine):
+    program = converted(blocked((128, 128), 32, 8, 1, 4), blocked((128, 128), 32, 8, 1, 1), ir.I32, engine)
+
+    assert program.compile("sm_90")[0].shared_bytes == 32768
+
+
+def worst_bank(layout, offsets, itemsize):
+    """The most words that one bank must serve at once, counted from the address of each lane."""
+    size = itemsize << len(vector_bits(layout, offsets, itemsize))
+    starts = span(offsets.get(bit, 0) for bit in layout.lanes)
+    together, worst = 128 // max(size, 4), 0
+    for first in range(0, 32, together):
+        banks = defaultdict(set)
+        for start in starts[first : first + together]:
+            for word in range(start // 4, (start + size + 3) // 4):
+                banks[word % 32].add(word)
+        worst = max(worst, *map(len, banks.values()))
+    return worst
+
+
+@pytest.mark.parametrize("itemsize", [1, 2, 4, 8])
+def test_shared_memory_is_arranged_so_that_neither_side_has_bank_conflicts(itemsize):
+    rng, free = np.random.default_rng(itemsize), 0
+    for _ in range(300):
+        shape, warps = (1 << int(rng.integers(4, 14)),), 1 << int(rng.integers(4))
+        writer, reader = random_layout(rng, shape, warps), random_layout(rng, shape, warps)
+        offsets = conflict_free_offsets(writer, reader, itemsize, (), ())
+        bases = [offsets[1 << i] for i in range(log2(shape[0]))]
+
+        assert sorted(span(bases)) == list(range(0, math.prod(shape) * itemsize, itemsize))
+        widths = {len(vector_bits(layout, offsets, itemsize)) for layout in (writer, reader)}
+        conflicts = math.prod(worst_bank(layout, offsets, itemsize) for layout in (writer, reader))
+        assert conflicts <= len(widths), (writer, reader)  # one side may take two turns, if the other is then wider
+        free += conflicts == 1
+    assert free >= 290

@@ -1,0 +1,262 @@
+"""Hand-written schedules, expanded in both forms and interpreted. No hardware is involved."""
+
+import numpy as np
+import pytest
+from compiling import assert_same, blank, check, interpreted, mnemonics, on_both_chips, whole
+
+from headrace import ir
+from headrace.ir.text import parse_kernel, print_kernel
+from headrace.ir.verify import verify
+from headrace.pipeline import expand_loops
+from headrace.pipeline.body import Dependences, name_yields
+
+both_forms = pytest.mark.parametrize("peel", [False, True], ids=["predicated", "peeled"])
+
+MOST, LEAST = 2**31 - 1, -(2**31)
+RANGES = [
+    *((0, stop, 1) for stop in range(7)),
+    (5, 0, 1),
+    (0, 5, 0),
+    (0, 5, -1),
+    (-7, 6, 3),
+    (9, -9, -4),
+    (MOST - 2, MOST, 1),
+    (MOST - 9, MOST, 4),
+    (LEAST + 9, LEAST, -4),
+    (LEAST, MOST, MOST),
+    (MOST, LEAST, LEAST),
+]
+
+# Each trip loads, divides by, counts and stores an element of its own, and the arrays have no others.
+EVERY_EFFECT = """
+kernel k(%x: *i32, %log: *i32, %out: *i32, %start: i32, %stop: i32, %step: i32) {
+  %zero = constant 0, i32
+  %one = constant 1, i32
+  %large = constant 1000, i32
+  %n, %sum, %last = for %start, %stop, %step, (%zero, %one, %large) body(%i: i32, %count: i32, %acc: i32, %seen: i32) {
+    %from = offset %x, %count @ stage=0, cluster=3
+    %item = load %from @ stage=0, cluster=3
+    %next = binary add, %count, %one @ stage=1, cluster=2
+    %share = binary div, %large, %item @ stage=1, cluster=1
+    %old = atomic add, %out, %share @ stage=1, cluster=1
+    %to = offset %log, %count @ stage=2, cluster=0
+    store %to, %i @ stage=2, cluster=0
+    %mixed = binary xor, %acc, %old @ stage=3, cluster=4
+    %more = binary add, %mixed, %share @ stage=3, cluster=4
+    yield %next, %more, %i
+  }
+  %second = offset %out, %one
+  store %second, %sum
+  %third = offset %second, %one
+  store %third, %last
+  %fourth = offset %third, %one
+  store %fourth, %n
+}
+"""
+
+
+def expanded(text, peel):
+    kernel = parse_kernel(text) if isinstance(text, str) else text.clone()
+    expand_loops(kernel, peel)
+    verify(kernel)
+    return kernel
+
+
+def arguments(bounds):
+    trips = len(range(*bounds)) if bounds[2] else 0
+    return whole(trips, dtype="int32", low=1, high=9), blank(trips, dtype="int32"), blank(4, dtype="int32"), *bounds
+
+
+def test_a_schedule_prints_and_parses():
+    kernel = parse_kernel(print_kernel(parse_kernel(EVERY_EFFECT)))
+
+    assert kernel.find(ir.Load)[0].placement == ir.Placement(stage=0, cluster=3)
+    assert kernel.find(ir.Atomic)[0].placement == ir.Placement(stage=1, cluster=1)
+
+
+@both_forms
+def test_a_loop_without_a_schedule_is_left_alone(peel):
+    plain = "\n".join(line.partition(" @")[0] for line in EVERY_EFFECT.splitlines())
+
+    assert print_kernel(expanded(plain, peel)) == print_kernel(parse_kernel(plain))
+
+
+@both_forms
+@pytest.mark.parametrize("bounds", RANGES, ids=str)
+def test_nothing_runs_for_an_iteration_that_does_not_exist(peel, bounds):
+    args = arguments(bounds)
+
+    assert_same(interpreted(expanded(EVERY_EFFECT, peel), *args), interpreted(EVERY_EFFECT, *args))
+
+
+@both_forms
+def test_compiled_code_is_right_for_every_range(peel):
+    kernel = expanded(EVERY_EFFECT, peel)
+
+    for bounds in RANGES:
+        check(kernel, *arguments(bounds), num_warps=1, num_stages=1)
+
+
+@both_forms
+def test_a_division_that_may_run_early_has_a_safe_divisor(peel):
+    kernel = expanded(EVERY_EFFECT, peel)
+    early = [op for op in kernel.body.ops if isinstance(op, ir.Binary) and op.kind == "div" and op.left.name == "large"]
+
+    assert early
+    assert all(isinstance(op.right.op, ir.Select) and ir.constant_of(op.right.op.if_false) == 1 for op in early)
+
+
+def test_a_trip_runs_by_cluster_and_then_in_source_order():
+    (loop,) = expanded(EVERY_EFFECT, peel=False).find(ir.For)
+
+    assert mnemonics(loop.body, ir.Access) == ["store", "atomic", "load"]
+
+
+@pytest.mark.parametrize(("peel", "after"), [(False, []), (True, ["store", "atomic", "store"])])
+def test_the_prologue_and_the_epilogue_hold_the_missing_stages(peel, after):
+    kernel = expanded(EVERY_EFFECT, peel)
+    at = kernel.body.ops.index(kernel.find(ir.For)[0])
+    before = ["load", "atomic", "load", "store", "atomic", "load"]
+
+    assert mnemonics(ir.Block(ops=kernel.body.ops[:at]), ir.Access) == before
+    assert mnemonics(ir.Block(ops=kernel.body.ops[at + 1 :]), ir.Access)[:-3] == after
+
+
+def test_a_trip_runs_each_stage_of_a_different_iteration(capfd):
+    text = """
+    kernel k(%n: i32) {
+      %zero = constant 0, i32
+      %one = constant 1, i32
+      for %zero, %n, %one, () body(%i: i32) {
+        print "a", (%i) @ stage=0, cluster=1
+        print "c", (%i) @ stage=2, cluster=0
+      }
+    }
+    """
+    for peel in (False, True):
+        interpreted(expanded(text, peel), 4)
+        said = [line.rpartition(")")[2] for line in capfd.readouterr().out.splitlines()]
+        assert said == ["a0", "a1", "c0", "a2", "c1", "a3", "c2", "c3"]
+
+
+DOTS = """
+kernel k(%a: *fp16, %out: *fp32, %n: i32) {
+  promise %a, multiple_of, (16)
+  %zero = constant 0, i32
+  %one = constant 1, i32
+  %size = constant 256, i32
+  %flat = arange 0, 256
+  %steps = reshape %flat, (16, 16)
+  %start = constant 1.0, fp32, shape=(16, 16)
+  %sum = for %zero, %n, %one, (%start) body(%i: i32, %acc: fp32[16, 16]) {
+    %moved = binary mul, %i, %size @ stage=0, cluster=1
+    %first = offset %a, %moved @ stage=0, cluster=1
+    %firsts = broadcast %first, (16, 16) @ stage=0, cluster=1
+    %from = offset %firsts, %steps @ stage=0, cluster=1
+    %tile = load %from @ stage=0, cluster=1
+    %more = dot %tile, %tile, %acc @ stage=2, cluster=0
+    yield %more
+  }
+  %outs = broadcast %out, (16, 16)
+  %to = offset %outs, %steps
+  store %to, %sum
+}
+"""
+
+
+def test_a_dot_of_a_peeled_epilogue_is_guarded_by_a_branch_and_not_by_a_select():
+    kernel = expanded(DOTS, peel=True)
+
+    assert [len(op.then.find(ir.Dot)) for op in kernel.body.ops if isinstance(op, ir.If)] == [1, 1]
+    assert not [op for op in kernel.find(ir.Select) if op.result.shape]
+    for n in range(4):
+        args = whole(n, 16, 16), blank(16, 16), n
+        assert_same(interpreted(kernel, *args), interpreted(DOTS, *args))
+
+
+@on_both_chips
+def test_the_compiler_honours_a_schedule_that_is_already_there(chip):
+    for n in (0, 1, 5):
+        code = check(DOTS, whole(n, 16, 16), blank(16, 16), n, chip=chip, num_warps=1, num_stages=7)
+
+    assert code.rings == [2]
+
+
+# Fibonacci's rule, a value handed down over three iterations, and one that never changes.
+CARRIED = """
+kernel k(%x: *i32, %out: *i32, %n: i32) {
+  %zero = constant 0, i32
+  %one = constant 1, i32
+  %r0, %r1, %r2, %r3, %r4, %r5 = for %zero, %n, %one, (%zero, %one, %n, %one, %zero, %n) body(
+      %i: i32, %older: i32, %old: i32, %p: i32, %q: i32, %r: i32, %fixed: i32) {
+    %from = offset %x, %i
+    %item = load %from
+    %sum = binary add, %older, %old
+    %new = binary add, %sum, %item
+    %late = binary mul, %r, %fixed
+    %mixed = binary xor, %late, %new
+    %to = offset %out, %i
+    store %to, %mixed
+    yield %old, %new, %item, %p, %q, %fixed
+  }
+  %s0 = binary sub, %r0, %r1
+  %s1 = binary mul, %s0, %r2
+  %s2 = binary xor, %s1, %r3
+  %s3 = binary sub, %s2, %r4
+  %s4 = binary add, %s3, %r5
+  %end = offset %out, %n
+  store %end, %s4
+}
+""".replace("(\n      %i", "(%i")
+
+
+def randomly_scheduled(rng):
+    """Random placements, drawn until the order of stages is legal. The order of clusters may still not be."""
+    kernel = parse_kernel(CARRIED)
+    (loop,) = kernel.find(ir.For)
+    name_yields(loop)
+    sources = Dependences(loop).sources
+    stages = {op: int(rng.integers(4)) for op in loop.body.ops}
+    for _ in loop.body.ops:
+        for op, edges in sources.items():
+            stages[op] = max([stages[op], *(stages[source] - distance for source, distance in edges)])
+    clusters = rng.integers(3, size=4)
+    for op, stage in stages.items():
+        op.placement = ir.Placement(stage, int(clusters[stage]))
+    return kernel
+
+
+@both_forms
+def test_any_schedule_is_either_refused_or_right_for_values_carried_over_several_iterations(peel):
+    rng, accepted = np.random.default_rng(0), 0
+    cases = [(whole(n, dtype="int32", high=9), blank(n + 1, dtype="int32"), n) for n in (0, 1, 2, 3, 4, 7)]
+    wanted = [interpreted(CARRIED, *args) for args in cases]
+    for _ in range(100):
+        try:
+            kernel = randomly_scheduled(rng)
+            expand_loops(kernel, peel)
+        except ir.InvalidIR as refusal:
+            assert "which it needs" in str(refusal)
+            continue
+        verify(kernel)
+        accepted += 1
+        for args, results in zip(cases, wanted, strict=True):
+            assert_same(interpreted(kernel, *args), results)
+    assert accepted >= 20
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("load %from @ stage=0", "load %from @ stage=2", "runs binary at .* before load at"),
+        ("%share @ stage=1, cluster=1", "%share @ stage=1, cluster=0", "runs atomic at .* before binary at"),
+        ("%one @ stage=1, cluster=2", "%one @ stage=2, cluster=2", "before the previous iteration's binary"),
+        ("%one @ stage=1, cluster=2", "%one @ stage=1, cluster=4", "before the previous iteration's binary"),
+        ("store %to, %i @ stage=2, cluster=0", "store %to, %i", "store has no stage"),
+    ],
+    ids=["stage", "cluster", "carried stage", "carried cluster", "incomplete"],
+)
+def test_an_illegal_schedule_is_refused(peel, old, new, complaint):
+    with pytest.raises(ir.InvalidIR, match=complaint):
+        expanded(EVERY_EFFECT.replace(old, new), peel)

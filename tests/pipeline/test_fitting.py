@@ -1,0 +1,61 @@
+"""What does not fit in shared memory is scaled down, and only what cannot fit at all is an error."""
+
+import pytest
+from compiling import blank, check, compiled, on_both_chips, tile, whole
+
+import headrace as triton
+import headrace.language as tl
+from headrace import ir
+
+
+@triton.jit
+def matmul(a, b, out, n, DEPTH: tl.constexpr):
+    left = tl.make_tensor_descriptor(a, [64, n * DEPTH], [n * DEPTH, 1], [64, DEPTH])
+    right = tl.make_tensor_descriptor(b, [n * DEPTH, 16], [16, 1], [DEPTH, 16])
+    acc = tl.zeros((64, 16), tl.float32)
+    for i in range(n):
+        acc = tl.dot(left.load([0, i * DEPTH]), right.load([i * DEPTH, 0]), acc)
+    tl.store(out + tile(64, 16), acc)
+
+
+@pytest.mark.parametrize(("chip", "stages"), [("sm_90", 5), ("sm_80", 5), ("sm_86", 3)])
+def test_a_pipeline_that_is_too_deep_gets_the_stages_that_fit(chip, stages):
+    code = check(matmul, whole(64, 512), whole(512, 16), blank(64, 16), 2, DEPTH=256, chip=chip, num_stages=7)
+    (remark,) = code.missed("full depth")
+
+    assert remark.message == f"7 stages do not fit in shared memory, so there are {stages}"
+    assert code.plan.shared_bytes <= code.target.shared_bytes < code.plan.shared_bytes + 80 * 256 * 2
+
+
+@on_both_chips
+def test_a_pipeline_that_fits_is_not_remarked_on(chip):
+    assert not compiled(matmul, whole(1), whole(1), blank(1), 2, DEPTH=64, chip=chip, num_stages=7).missed("full depth")
+
+
+def test_what_cannot_fit_lists_its_buffers_with_their_lines():
+    with pytest.raises(ir.OutOfResources) as caught:
+        compiled(matmul, whole(1), whole(1), blank(1), 2, DEPTH=2048)
+    error = caught.value
+
+    assert (error.name, error.limit) == ("shared memory", 232448)
+    assert error.required >= 80 * 2048 * 2
+    assert "262144 bytes  1 x fp16[64, 2048] for a loaded tile, at" in error.detail
+    assert "test_fitting.py:" in error.detail
+
+
+@triton.jit
+def two_loops(a, out, n):
+    total = tl.zeros((32, 64), tl.float32)
+    for i in tl.range(n, num_stages=5):
+        total += tl.load(a + i * 2048 + tile(32, 64))
+    for i in tl.range(n, num_stages=5):
+        total -= 2 * tl.load(a + i * 2048 + tile(32, 64))
+    tl.store(out + tile(32, 64), total)
+
+
+@on_both_chips
+def test_rings_that_are_never_live_together_share_their_memory(chip):
+    code = check(two_loops, whole(6, 2048, dtype="float32"), blank(32, 64), 6, chip=chip)
+
+    assert code.rings == [4, 4]
+    assert code.plan.shared_bytes == 4 * 2048 * 4
