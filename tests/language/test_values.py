@@ -137,6 +137,12 @@ def test_philox_gives_the_published_answers(engine):
     check(engine, words("tl.philox(0x299F31D0A4093822, 0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344)"), pi)
 
 
+def test_wide_seeds_and_offsets_give_the_bits_that_triton_gives(engine):
+    check(engine, "tl.rand(-5, 2**40 + 3)", torch.tensor(float.fromhex("0x1.f2269cp-4")))
+    counters = ", ".join(f"tl.cast({word}, tl.uint64)" for word in (0, 0, 0, 1))
+    check(engine, " ^ ".join(f"tl.philox(7, {counters})[{i}]" for i in range(4)), torch.tensor(0x7F1E4F1D3079AA27))
+
+
 def test_random_floats_have_their_distributions(engine):
     uniform, bell = (
         compute(engine, f"tl.{kind}(7, tl.arange(0, 2048))", torch.zeros(2048)) for kind in ("rand", "randn")
