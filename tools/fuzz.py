@@ -30,7 +30,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 from differential import run_script
-from kernel_generator import write_script
+from kernel_generator import FEATURES, write_script
 
 SECONDS_FOR_A_KERNEL = 120
 
@@ -40,8 +40,8 @@ class Failure(NamedTuple):
     report: str
 
 
-def script_for(seed: int, targets: list[str]) -> str:
-    return write_script(Random(seed), targets[seed % len(targets)])
+def script_for(seed: int, args: argparse.Namespace) -> str:
+    return write_script(Random(seed), args.target[seed % len(args.target)], args.features)
 
 
 def attempt(script: str) -> Failure | None:
@@ -71,16 +71,16 @@ def attempt_apart(script: str) -> Failure | None:
             return Failure("a hang on the GPU", "")
 
 
-def check(job: tuple[int, list[str]]) -> tuple[int, Failure | None]:
+def check(job: tuple[int, argparse.Namespace]) -> tuple[int, Failure | None]:
     return job[0], attempt(script_for(*job))
 
 
-def outcomes(seeds: range, targets: list[str], jobs: int) -> Iterator[tuple[int, Failure | None]]:
+def outcomes(args: argparse.Namespace) -> Iterator[tuple[int, Failure | None]]:
     """After a hang, or a fault on a GPU, the workers are replaced."""
-    left = dict.fromkeys(seeds)
+    left = dict.fromkeys(range(args.seed, args.seed + args.count))
     while left:
-        with multiprocessing.get_context("fork").Pool(jobs) as pool:
-            results = pool.imap_unordered(check, [(seed, targets) for seed in left])
+        with multiprocessing.get_context("fork").Pool(args.jobs) as pool:
+            results = pool.imap_unordered(check, [(seed, args) for seed in left])
             while left:
                 try:
                     seed, failure = results.next(SECONDS_FOR_A_KERNEL + 30)
@@ -88,7 +88,7 @@ def outcomes(seeds: range, targets: list[str], jobs: int) -> Iterator[tuple[int,
                     seed, failure = next(iter(left)), Failure("a worker hung or died", "")
                     spoiled = True
                 else:
-                    spoiled = failure is not None and "gpu" in targets and "cuda" in failure.report.lower()
+                    spoiled = failure is not None and "gpu" in args.target and "cuda" in failure.report.lower()
                 del left[seed]
                 yield seed, failure
                 if spoiled:
@@ -140,6 +140,7 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=100, help="how many kernels")
     parser.add_argument("--seed", type=int, default=0, help="the number of the first")
     parser.add_argument("--target", nargs="+", default=["sm_90", "sm_90", "sm_80"], help="gpu, or chips to take turns")
+    parser.add_argument("--features", nargs="+", default=[], choices=FEATURES, help="what every kernel may use")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop early, after this long")
     parser.add_argument("--whole", action="store_true", help="do not cut failing kernels down")
@@ -148,10 +149,9 @@ def main() -> int:
 
     started, done, kinds = time.monotonic(), 0, defaultdict(list)
     with tempfile.TemporaryDirectory() as os.environ["HEADRACE_CACHE_DIR"]:
-        seeds = range(args.seed, args.seed + args.count)
-        for done, (seed, failure) in enumerate(outcomes(seeds, args.target, args.jobs), 1):
+        for done, (seed, failure) in enumerate(outcomes(args), 1):
             if failure:
-                script = script_for(seed, args.target)
+                script = script_for(seed, args)
                 if not (args.whole or kinds[failure.kind]):
                     script, failure = cut_down(script, failure, "gpu" in args.target)
                 report = script + "".join(f"\n# {line}" for line in failure.report.splitlines()) + "\n"

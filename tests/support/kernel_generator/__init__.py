@@ -16,6 +16,7 @@ from .accesses import Accesses
 from .control import Control
 from .statements import Statements
 from .tiles import Tiles
+from .writer import FEATURES
 
 _SCRIPT = """\
 import headrace as triton
@@ -43,8 +44,9 @@ def scripts(engine):
     return st.randoms(use_true_random=False).map(lambda rng: write_script(rng, engine))
 
 
-def write_script(rng, engine):
-    kernel = _Kernel(rng)
+def write_script(rng, engine, features=()):
+    """The kernel may use the `features` given, besides some that are drawn."""
+    kernel = _Kernel(rng, features)
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 1, 2, 3, 4, 5, 6)}
     options |= {name: False for name in ("infer_boxes", "persistent", "specialize", "overlap_dots") if kernel.one_in(5)}

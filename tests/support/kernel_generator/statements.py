@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from .writer import I32, SMALL, Tile, Writer, spread
+from .writer import I8, I32, SMALL, Tile, Writer, spread
 
 
 @dataclass
@@ -20,6 +20,7 @@ class Statements(Writer):
             self.among(
                 (2, self.add_up),
                 (8, self.multiply_add),
+                (12 * has("attention"), self.attend),
                 (4 * has("stores"), lambda: self.store(self.tile(self.shape()))),
                 (4 * has("aliases"), lambda: self.store(self.recalled(self.shape()))),
                 (3 * has("atomics"), self.atomic),
@@ -68,6 +69,28 @@ class Statements(Writer):
         else:
             self.emit(f"{acc} = tl.dot({operands}, {acc}{options})")
 
+    def attend(self):
+        """Two dots with arithmetic between them, and an accumulator that is rescaled on each trip."""
+        type, rows, keys, depth = self.operands, self.m, max(self.n, 32), max(self.k, 32)
+        with self.before(self.pick(self.loops[-1], None)):
+            queries = self.load((rows, depth), type)
+        known = self.load((keys, depth), type)
+        options = ", out_dtype=tl.int32" * (type is I8)
+        scores = self.define(
+            f"tl.dot({queries}, tl.trans({known}){options})", (rows, keys), self.sums, depth * SMALL**2
+        )
+        scores = self.normalised(scores) if self.one_in(2) else scores
+        weights = self.cast(self.define(f"tl.abs({scores})", scores.shape, scores.type, scores.bound), type, SMALL)
+        values = known if self.one_in(4) else self.load((keys, depth), type)
+        acc = self.accumulator((rows, depth), keys * SMALL**2)
+        if self.one_in(2):
+            self.rescale(acc, self.folded(scores, 1))
+        self.emit(f"{acc} = tl.dot({weights}, {values}, {acc}{options})")
+
+    def rescale(self, acc, vector):
+        signs = f"(({self.cast(vector, I32, 64)} & 2) - 1).to({acc.type})"
+        self.emit(f"{acc} = {acc} * {spread(signs, 0, acc.shape)}")
+
     def disturb(self):
         """Something that an asynchronous dot has to be finished for."""
         first = self.pick(*self.visible("accumulators")[::-1])
@@ -80,8 +103,7 @@ class Statements(Writer):
                     self.store(acc)
                     self.emit(f"{acc} = {fresh}")
             case "scale":
-                signs = f"(({self.cast(self.tile(acc.shape[:1]), I32, 64)} & 2) - 1).to({acc.type})"
-                self.emit(f"{acc} = {acc} * {spread(signs, 0, acc.shape)}")
+                self.rescale(acc, self.tile(acc.shape[:1]))
             case "select":
                 self.emit(f"{acc} = tl.where({self.condition()}, {fresh}, {acc})")
             case "swap":

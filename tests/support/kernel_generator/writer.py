@@ -10,6 +10,7 @@ FEATURES = (
     *("masks", "odd masks", "other", "unaligned", "odd addresses", "transposes", "indirection", "carried pointers"),
     *("descriptors", "odd loops", "nests", "branches", "delays", "scalars", "hints", "types", "small tiles"),
     *("arithmetic", "reductions", "shuffles", "chains", "stores", "aliases", "atomics", "disturbances"),
+    *("attention", "warpgroups"),
 )
 SMALL = 2  # the bound on what memory holds at first, and on a tile that has been squashed
 
@@ -78,17 +79,20 @@ def spread(vector, axis, shape):
 
 
 class Writer:
-    def __init__(self, rng):
+    def __init__(self, rng, features):
         self.rng = rng
         wildness = self.pick(2, 1, 3, 4, 6)
         self.features = {feature for feature in FEATURES if rng.randrange(10) >= 10 - wildness}
-        self.features |= {feature for feature in ("masks", "descriptors", "nests", "chains") if self.one_in(5)}
+        self.features |= {feature for feature in ("masks", "descriptors", "nests", "warpgroups") if self.one_in(4)}
+        self.features |= set(features)
         self.grid = self.among((2, (1,)), (3, (2,)), (3, (3,)), (1, (5,)), (1, (2, 2)), (1, (1, 2, 2)))
         self.programs, self.warps = prod(self.grid), self.among((12, 4), (2, 1), (2, 2), (8, 8), (1, 16))
         self.operands = self.pick(F16, BF16, F32, I8, E4M3, E5M2) if self.has("types") else F16
         self.sums = I32 if self.operands is I8 else F32
         self.limit = 2**12 if self.operands in FP8 else 2**22  # tensor cores add fp8 products in about 14 bits
         self.m = self.pick(*{1: (16, 32), 2: (32, 16), 4: (64, 64, 64, 32, 128)}.get(self.warps, (64, 128, 128, 32)))
+        if self.has("warpgroups"):
+            self.warps, self.m = self.pick((4, 64), (8, 128), (4, 128), (8, 64))
         large = wildness < 3 and self.one_in(5)
         sides = [side for side in (32, 16, 64, 128, 256) if side * self.m <= (4096 if large else 1024) * self.warps]
         self.n, self.k = self.pick(*sides[: 3 + 2 * large]), self.pick(*sides[: 3 + large])
