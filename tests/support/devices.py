@@ -19,7 +19,7 @@ class Engine:
     def select(self, monkeypatch):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
         monkeypatch.setenv("HEADRACE_INTERPRET", str(int(self.name == "interpreter")))
-        if self.name.startswith("sm_"):
+        if self.name.startswith(("sm_", "gfx")):
             monkeypatch.setenv("HEADRACE_TARGET", self.name)
         return self
 

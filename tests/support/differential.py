@@ -71,7 +71,7 @@ def compare(kernel, grid, engine, options, **arguments):
         memory = {name: _to_gpu(flat) if engine == "gpu" else flat.copy() for name, flat in inputs.items()}
         with knobs.runtime.scope(), mock.patch.dict(os.environ, environment):
             knobs.runtime.interpret = engine == "interpreter"
-            if engine.startswith("sm_"):
+            if engine.startswith(("sm_", "gfx")):
                 knobs.runtime.target = engine
             launched.append(kernel[grid](**_bound(arguments, memory), **options))
         return {
@@ -92,7 +92,7 @@ def compare(kernel, grid, engine, options, **arguments):
                 f"{engine} and the interpreter differ in {wrong.size} elements of {name}: the first, at "
                 f"{divmod(first - spec.shift, spec.stride)}, is {got[name][first]} and not {wanted[name][first]}"
             )
-    assert not assemble or launched[-1].asm["cubin"]
+    assert not assemble or launched[-1].binary
     return launched[-1]
 
 

@@ -284,7 +284,7 @@ def _behaviour(config: Config, kernel: CompiledKernel | None) -> object:
     """Equal for configurations that launch the same code in the same way, as those that differ in an unused hint do."""
     with contextlib.suppress(*_UNUSABLE):
         if kernel and not config.pre_hook:
-            return spell(config.kwargs), kernel.vetted().plan, kernel.vetted().asm["ptx"]
+            return spell(config.kwargs), kernel.vetted().plan, kernel.vetted().asm[kernel.target.language]
     return id(config)
 
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace import ir
-from headrace.backends.nvidia import assembler
-from headrace.backends.nvidia.assembler import Binary
+from headrace.backends.amd import assembler as llvm
+from headrace.backends.binary import Binary
+from headrace.backends.nvidia import assembler as ptxas
 from headrace.ir import plan
 from headrace.runtime import knobs, store
 from headrace.runtime.options import LaunchOptions
@@ -51,13 +52,14 @@ def cached_code(key: str, make: Callable[[], Code]) -> Code:
     return code
 
 
-def cached_binary(ptx: str, target: Target, fp_fusion: bool) -> Binary:
-    """Keyed by the PTX itself, so kernels that compile to the same code are assembled once."""
-    key = store.key(store.fingerprint(), assembler.identity(), target.assembler_name, fp_fusion, ptx)
+def cached_binary(text: str, target: Target, fp_fusion: bool) -> Binary:
+    """Keyed by the text itself, so kernels that compile to the same code are assembled once."""
+    assembler = ptxas if target.language == "ptx" else llvm
+    key = store.key(store.fingerprint(), assembler.identity(), target.assembler_name, fp_fusion, text)
     if not knobs.compilation.always_compile and (stored := store.read("cubin", key)):
         report, _, cubin = stored.partition(b"\n")
         return Binary(cubin, *_decode(json.loads(report)))
-    binary = assembler.assemble(ptx, target, fp_fusion=fp_fusion)
+    binary = assembler.assemble(text, target, fp_fusion=fp_fusion)
     report = json.dumps([binary.registers, binary.spill_bytes, binary.notes]).encode()
     store.write("cubin", key, report + b"\n" + binary.cubin)
     return binary

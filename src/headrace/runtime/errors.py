@@ -2,7 +2,7 @@
 
 from types import TracebackType
 
-from headrace.backends.nvidia.assembler import AssemblerError
+from headrace.backends.binary import AssemblerError
 from headrace.frontend import StaticAssertionError
 from headrace.ir import CompileError, HeadraceError, OutOfResources
 

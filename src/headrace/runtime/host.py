@@ -98,11 +98,13 @@ def _pointed_at(tables: Sequence[View], numbers: Sequence[int]) -> list[tuple[in
 
 
 class Simulator(_HostEngine):
-    def __init__(self, plan: LaunchPlan, names: Sequence[str], ptx: str) -> None:
+    def __init__(self, plan: LaunchPlan, names: Sequence[str], text: str) -> None:
         from headrace import simulate
+        from headrace.simulate import llvm
 
         super().__init__(plan, names)
-        self._program, self._allocation = simulate.load(ptx), simulate.Allocation
+        self._program = llvm.load(text) if llvm.is_llvm(text) else simulate.load(text)
+        self._allocation = simulate.Allocation
 
     def submit(self, blocks: Sequence[str], values: Sequence[str], arrays: Sequence[str]) -> Submission:
         plan = self.plan

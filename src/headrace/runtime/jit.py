@@ -172,7 +172,7 @@ class JITFunction(JitSource, KernelInterface[T]):
         """None if `jit_cache_hook` has claimed the compilation."""
         if changed := self.globals_changed():
             raise GlobalChanged(f"Global variable {changed} has changed since {self.__name__} was compiled")
-        options = LaunchOptions.parse({"debug": self.debug, **given})
+        options = LaunchOptions.parse({"debug": self.debug, **given}, target=where.target)
         index = where.device.index if where.device else 0
         kernels = self.device_caches[index][0]
         key = self.cache_key, spell(binding.arguments), options, where.target.name

@@ -10,7 +10,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from headrace import frontend, ir
-from headrace.backends.nvidia.assembler import Binary
+from headrace.backends.amd.assembler import assembly
+from headrace.backends.binary import Binary
 from headrace.frontend import Aggregate, Argument, Constexpr, Descriptor, Scalar
 from headrace.ir.plan import Guard, LaunchPlan
 from headrace.runtime import code, cuda, host, knobs, launcher, placement, store
@@ -35,7 +36,7 @@ class GPUTarget:
 
     @classmethod
     def of(cls, target: Target) -> GPUTarget:
-        return cls(target.vendor, target.arch, target.lanes)
+        return cls(target.vendor, target.arch if target.vendor == "cuda" else target.name, target.lanes)
 
 
 def target_for(target: GPUTarget | Target | str | None) -> Target:
@@ -81,17 +82,20 @@ class _Forms(Mapping[str, Any]):
 
     def __init__(self, kernel: CompiledKernel) -> None:
         self._kernel = kernel
+        self._assembled = ["cubin"] if kernel.target.language == "ptx" else ["amdgcn", "hsaco"]
 
     def __getitem__(self, name: str) -> Any:
-        if name == "cubin":
+        if name == "amdgcn" and name in self._assembled:
+            return assembly(self["llir"], self._kernel.target)
+        if name in self._assembled:
             return self._kernel.binary.cubin
         return self._kernel.code.texts[{"ttir": "tile", "ttgir": "scheduled"}.get(name, name)]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._kernel.code.texts, "cubin"])
+        return iter([*self._kernel.code.texts, *self._assembled])
 
     def __len__(self) -> int:
-        return len(self._kernel.code.texts) + 1
+        return len(self._kernel.code.texts) + len(self._assembled)
 
 
 class _Unshared(dict[Any, Any]):
@@ -162,7 +166,7 @@ class CompiledKernel:
     @property
     def binary(self) -> Binary:
         if "_binary" not in vars(self):
-            self._binary = code.cached_binary(self.code.texts["ptx"], self.target, self.options.enable_fp_fusion)
+            self._binary = code.cached_binary(self.code.texts[self.target.language], self.target, self.options.enable_fp_fusion)
         return self._binary
 
     def finished(self) -> CompiledKernel:
@@ -263,7 +267,7 @@ class CompiledKernel:
         if where.interpreted:
             return host.Interpreter(self.build())
         if where.device is None:
-            return host.Simulator(self.plan, self.code.names, self.code.texts["ptx"])
+            return host.Simulator(self.plan, self.code.names, self.code.texts[self.target.language])
         cooperative, dependent = self.options.launch_cooperative_grid, self.options.launch_pdl
         return launcher.Gpu(where.device, self._load(where.device), self.plan, cooperative, dependent)
 
@@ -388,9 +392,10 @@ def compile(
     given = {"debug": getattr(src.fn, "debug", None), **(options or {})}
     # Inductor says so in a kernel's decorator when C++ of its own will launch the binary, knowing nothing of our plan.
     is_exported = any("'store_cubin': True" in line for line in src.fn.raw_src)
-    chosen = LaunchOptions.parse(given | {"guards": False} if is_exported else given, strict=False)
+    chip = target_for(target)
+    chosen = LaunchOptions.parse(given | {"guards": False} if is_exported else given, strict=False, target=chip)
     with users_frames_only:
-        kernel = CompiledKernel(src, target_for(target), chosen).finished()
+        kernel = CompiledKernel(src, chip, chosen).finished()
     plan = kernel.plan
     if is_exported and (plan.tensor_maps or plan.scratch_bytes or plan.threads != 32 * chosen.num_warps):
         raise LaunchError(f"{src.name} needs Headrace's launcher, so it cannot go into Inductor's C++ wrapper")

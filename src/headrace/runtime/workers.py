@@ -73,7 +73,7 @@ def serve() -> None:
         knobs.cache.dir, key, kernel, target, options, refused = pickle.load(sys.stdin.buffer)
         with contextlib.suppress(HeadraceError):
             compiled = code.cached_code(key, partial(code.translate, kernel, target, options, refused))
-            code.cached_binary(compiled.texts["ptx"], target, options.enable_fp_fusion)
+            code.cached_binary(compiled.texts[target.language], target, options.enable_fp_fusion)
         print(file=answers, flush=True)
 
 

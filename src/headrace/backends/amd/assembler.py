@@ -1,0 +1,72 @@
+"""LLVM IR to a code object, by llvmlite."""
+
+from __future__ import annotations
+
+import re
+import threading
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from headrace.backends.amd.linker import link
+from headrace.backends.binary import AssemblerError, Binary
+from headrace.targets import Target
+
+_OLDEST_LLVM = 22
+_in_llvm = threading.Lock()
+
+
+@cache
+def _llvm() -> ModuleType:
+    try:
+        from llvmlite import binding
+    except ImportError:
+        raise AssemblerError("code for AMD's chips needs llvmlite: run `pip install 'headrace[amd]'`") from None
+    if binding.llvm_version_info[0] < _OLDEST_LLVM:
+        raise AssemblerError(f"this llvmlite has an LLVM older than {_OLDEST_LLVM}: run `pip install -U llvmlite`")
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def identity() -> str:
+    """Text that changes whenever the assembler does."""
+    return f"LLVM {_llvm().llvm_version_info}"
+
+
+def assemble(text: str, target: Target, *, fp_fusion: bool = True) -> Binary:
+    """Whether sums and products may be fused is said in the text, one by one."""
+    with _in_llvm:
+        machine, module = _optimized(text, target)
+        image = link(machine.emit_object(module))
+    return Binary(image, _fact(image, "vgpr_count"), 4 * _fact(image, "vgpr_spill_count"), ())
+
+
+def assembly(text: str, target: Target) -> str:
+    """The same code as AMDGCN assembly."""
+    with _in_llvm:
+        machine, module = _optimized(text, target)
+        return machine.emit_assembly(module)
+
+
+def _optimized(text: str, target: Target) -> tuple[Any, Any]:
+    llvm = _llvm()
+    try:
+        module = llvm.parse_assembly(text, llvm.create_context())
+        module.verify()
+    except RuntimeError as error:
+        raise AssemblerError(f"LLVM refuses the code: {str(error)[:2000]}") from None
+    chip = llvm.Target.from_triple(module.triple)
+    machine = chip.create_target_machine(target.assembler_name, opt=3, reloc="pic", codemodel="default")
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_unrolling = tuning.loop_vectorization = False  # loops are as the pipeliner made them
+    tuning.slp_vectorization = True  # which finds the packed instructions
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return machine, module
+
+
+def _fact(image: bytes, name: str) -> int:
+    """A number from the kernel's metadata, where MessagePack puts it just after its name."""
+    found = re.search(rb"\.%b(?:([\x00-\x7f])|\xcc(.)|\xcd(..))" % name.encode(), image, re.DOTALL)
+    return int.from_bytes(found[found.lastindex or 0], "big") if found else 0

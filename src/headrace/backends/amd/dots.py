@@ -1,0 +1,73 @@
+"""Matrix cores, and the reads of LDS that transpose an operand for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from headrace import ir
+from headrace.backends.amd.intrinsics import SHARED, call, type_of, vector_of
+from headrace.layout import Fragment, Layout, axis_bits, span
+from headrace.lower.context import Lowering, Rules
+from headrace.lower.dots import DotOperands, scalar_dot
+from headrace.lower.float8 import is_fp8
+from headrace.lower.shared import addresses
+from headrace.thread import Kind, Operand
+
+RULES = Rules()
+
+_FP8 = {ir.E4M3: "fp8", ir.E4M3_FNUZ: "fp8", ir.E5M2: "bf8", ir.E5M2_FNUZ: "bf8"}
+_FORMAT_CODES = {ir.E4M3: 0, ir.E5M2: 1}
+
+
+@RULES.rule(ir.Dot)
+def dot(cx: Lowering, op: ir.Dot) -> None:
+    if op.fragment is None:
+        scalar_dot(cx, op)
+        return
+    b, operands, fragment, bits = cx.b, DotOperands(cx, op), op.fragment, op.a.dtype.bits
+    name, type, immediates = _instruction(op, fragment)
+    sums, tiles = operands.starting_sums(), operands.tiles(fragment.result_registers(axis_bits(op.acc.shape, -1)))
+    returns, count = vector_of(len(tiles[0]), type_of(op.acc.dtype)), fragment.depth // fragment.groups
+    depths = span(bit for bit in cx.layout(op.a).registers if bit < operands.depth)
+    for step in (depths[first : first + count] for first in range(0, len(depths), count)):
+        for tile in tiles:
+            sides = operands.b(tile[0], step), operands.a(tile[0], step)  # reversed: see `Fragment`
+            factors = [(type, b.repack(side, bits, 64 if type in ("i64", "double") else 32)) for side in sides]
+            addends = returns, [sums[index] for index in tile]
+            settings = [("i32", immediate) for immediate in immediates]
+            results = call(b, f"amdgcn.mfma.{name}", returns, *factors, addends, *settings, kind=Kind.READ)
+            sums.update(zip(tile, results, strict=True))
+    cx[op.result] = list(sums.values())
+
+
+def _instruction(op: ir.Dot, fragment: Fragment) -> tuple[str, str, Sequence[int]]:
+    """The intrinsic's name, the type of its operands, and its last arguments."""
+    dtype, shape = op.a.dtype, f"{fragment.side}x{fragment.side}x{fragment.depth}"
+    count, plain = fragment.depth // fragment.groups, (0, 0, 0)
+    if is_fp8(dtype) and count == 32:
+        formats = _FORMAT_CODES[op.b.dtype], _FORMAT_CODES[dtype]
+        return f"scale.f32.{shape}.f8f6f4.v8i32.v8i32", "<8 x i32>", (*formats, 0, 0, 0, 0)  # zeros mean no scales
+    if is_fp8(dtype):
+        return f"f32.{shape}.{_FP8[op.b.dtype]}.{_FP8[dtype]}", "i64", plain
+    if dtype is ir.I8:
+        return f"i32.{shape}.i8", "i64" if count == 8 else "<4 x i32>", plain
+    if dtype is ir.BF16 and count == 4:
+        return f"f32.{shape}bf16.1k", "<4 x i16>", plain
+    suffix = {ir.F16: ".f16" if count == 8 else "f16", ir.BF16: ".bf16", ir.F32: ".xf32" if op.tf32 else "f32"}
+    return f"f{op.acc.dtype.bits}.{shape}{suffix.get(dtype, 'f64')}", vector_of(count, type_of(dtype)), plain
+
+
+def read_transposed(cx: Lowering, base: Operand, offsets: Mapping[int, int], layout: Layout) -> list[Operand] | None:
+    """`ds_read_b64_tr_b16`, if it fits. Sixteen lanes name four rows of sixteen elements, and each gets a column."""
+    along, axes = layout.lanes[:2], [axis_bits(layout.shape, axis) for axis in range(len(layout.shape))]
+    same_axis = [bit for bits in axes if along[0] in bits for bit in bits]
+    rows = sorted(layout.registers, key=same_axis.__contains__)[:2]  # an operand's depth, whose neighbours share words
+    aligned = all(offset % 8 == 0 for bit, offset in offsets.items() if bit not in along)
+    if [offsets.get(bit) for bit in along] != [2, 4] or not aligned or len(rows) < 2:
+        return None
+    groups, found = layout.groups(rows), dict[int, Operand]()
+    starts = addresses(cx, base, offsets, layout, groups, (*layout.lanes[2:4], *rows, *layout.threads[4:]))
+    for group, address in zip(groups, starts, strict=True):
+        words = call(cx.b, "amdgcn.ds.read.tr16.b64.v4i16", "<4 x i16>", (SHARED, address), kind=Kind.READ)
+        found.update(zip(group, cx.b.repack(words, 32, 16), strict=True))
+    return [found[register] for register in range(len(found))]

@@ -1,0 +1,68 @@
+"""Hints to LLVM's instruction scheduler, which `schedule_hint` chooses."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any
+
+from headrace import ir
+from headrace.backends.amd.intrinsics import Intrinsic, is_call
+from headrace.lower import shared
+from headrace.lower.context import Lowering, Rules
+from headrace.thread import Code, Instr, Kind, Loop
+
+RULES = Rules()
+
+_MFMA, _GLOBAL_READ, _SHARED_WRITE = 0x8, 0x20, 0x200  # the classes of llvm.amdgcn.sched.group.barrier
+_ATTENTION = 2  # the strategy of llvm.amdgcn.iglp.opt that interleaves exponentials with MFMAs
+
+
+def labelled(rule: Callable[[Lowering, Any], None]) -> Callable[[Lowering, Any], None]:
+    """Mark the instructions of an op that knows which operand of a dot it feeds."""
+
+    @wraps(rule)
+    def marked(cx: Lowering, op: ir.Load | ir.WriteShared | ir.CopyAsync) -> None:
+        cx.b.emit("feeds", detail=op.feeds, when=int(op.feeds is not None))
+        rule(cx, op)
+        cx.b.emit("feeds", when=int(op.feeds is not None))
+
+    return marked
+
+
+RULES[ir.WriteShared] = labelled(shared.write_shared)
+
+
+def add_hints(top: Code, hint: str) -> None:
+    for body in [node.body for node in top.walk() if isinstance(node, Loop)]:
+        products = sum(is_call(node, "amdgcn.mfma") for node in body.nodes)
+        if products and hint == "interleave":
+            body.nodes += _interleaving(list(_traffic(body)), products)
+        elif products and hint == "attention":
+            body.nodes.append(_hint("iglp.opt", _ATTENTION))
+
+
+def _traffic(body: Code) -> Iterator[tuple[int, int]]:
+    """The operand and the class of each labelled access, in order."""
+    operand = None
+    for node in body.nodes:
+        if isinstance(node, Instr) and node.op == "feeds":
+            operand = node.detail
+        elif isinstance(node, Instr) and operand is not None:
+            if node.op == "load_global" or is_call(node, "amdgcn.global.load.lds"):
+                yield operand, _GLOBAL_READ
+            elif node.op == "store_shared":
+                yield operand, _SHARED_WRITE
+
+
+def _interleaving(traffic: list[tuple[int, int]], products: int) -> Iterator[Instr]:
+    """Each operand gets an equal share of the MFMAs, and its accesses are issued evenly among those."""
+    accesses = Counter(operand for operand, _ in traffic)
+    for operand, kind in traffic:
+        yield _hint("sched.group.barrier", kind, 1, 0)
+        yield _hint("sched.group.barrier", _MFMA, max(products // len(accesses) // accesses[operand], 1), 0)
+
+
+def _hint(name: str, *args: int) -> Instr:
+    return Instr("call", None, args, Intrinsic(f"amdgcn.{name}", "void", ("i32",) * len(args)), Kind.EFFECT)
