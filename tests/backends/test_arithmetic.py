@@ -78,6 +78,10 @@ def test_approximate_arithmetic(engine, dtype):
     p.store(p.add(ir.Binary("div", x, y)), "div")
     for kind in get_args(ir.UnaryKind) if dtype.bits >= 32 else ():
         p.store(p.add(ir.Unary(kind, x)), kind)
+    if dtype is ir.F32:
+        zero = p.add(ir.Constant(0, dtype, x.shape), x.layout)
+        p.store(p.add(ir.Unary("exp", p.add(ir.Binary("sub", zero, x)))), "exp of a negation")
+        assert "sub.f32 " not in p.compile("sm_90")[1].split("st.global")[-2]
     p.check(engine, rtol={ir.F16: 1e-3, ir.BF16: 8e-3, ir.F32: 2e-6, ir.F64: 1e-14}[dtype])
 
 
@@ -238,3 +242,14 @@ def test_neighbours_share_a_comparison_and_a_division(engine):
         p.store(p.add(ir.Binary("rem", indices, natural)))
     p.check(engine)
     assert [opcodes(p).count(opcode) for opcode in ("setp.lt.s32", "setp.le.s32", "div.u32")] == [1 + 2] * 3
+
+
+@on_one_chip
+def test_widened_indices_are_divided_in_32_bits(engine):
+    p = Program(1)
+    indices = p.add(ir.Cast(p.load(np.arange(32) * 2000, ir.U16), ir.I64))
+    divisors = p.add(ir.Cast(p.load([-(2**31), 2**31 - 1, -1, 1, 7, -7, 1000, -3] * 4, ir.I32), ir.I64))
+    for kind in ("div", "rem"):
+        p.store(p.add(ir.Binary(kind, indices, divisors)), kind)
+    p.check(engine)
+    assert [opcode for opcode in opcodes(p) if opcode.startswith(("div", "rem"))] == ["div.s32"]

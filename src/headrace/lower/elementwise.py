@@ -93,13 +93,13 @@ def fma(cx: Lowering, op: Fma) -> None:
 def compare(cx: Lowering, op: Compare) -> None:
     """Where one side is a register plus many constants, as a mask's indices are, the constants are compared with a
     difference. That saves an addition and a register for each."""
-    b, dtype = cx.b, op.left.dtype
+    b, dtype, shared = cx.b, op.left.dtype, 1 if op.predicate in ("eq", "ne") else _VECTOR
 
     def is_progression(values: Sequence[Operand], others: Sequence[Operand]) -> bool:
         if not dtype.is_integer or dtype.bits < 32:
             return False
         bases, offsets = zip(*map(split, values), strict=True)
-        pays = len({offset // _VECTOR for offset in offsets}) > _GAP_COST * len(set(others))
+        pays = len({offset // shared for offset in offsets}) > _GAP_COST * len(set(others))
         return pays and len(set(bases)) == 1 and max(offsets) < _FAR and all(adds_exactly(x, dtype) for x in values)
 
     def gap(bound: Operand, base: Operand) -> Operand:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from headrace.backends.nvidia import casts, inline_asm, libdevice
 from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, is_packed, origin, permute_bytes
 from headrace.backends.nvidia.spelling import as_bf16_fma, float_opcode, type_name
@@ -11,6 +13,7 @@ from headrace.lower.context import Lowering, Rules
 from headrace.lower.reduce import Reduction
 from headrace.lower.table import Row
 from headrace.thread import Kind, Operand, ThreadBuilder
+from headrace.thread.floats import encode
 
 RULES = Rules(casts.RULES | inline_asm.RULES | libdevice.RULES)
 
@@ -72,12 +75,22 @@ def unary(cx: Lowering, op: Unary) -> None:
     b, dtype = cx.b, op.source.dtype
     if op.kind in _IN_LIBDEVICE.get(dtype, ()):
         libdevice.apply_function(cx, op, f"__nv_{op.kind}{'f' * (dtype is F32)}")
+    elif op.kind == "exp":
+        elementwise.each(cx, op, lambda value: _exp(cx.b, value))
     elif dtype in (F16, BF16):
         _on_halves(cx, op, op.kind)
     elif float8.is_fp8(dtype):
         elementwise.each(cx, op, lambda value: float8.magnitude(b, value, dtype))
     else:
         elementwise.unary(cx, op)
+
+
+def _exp(b: ThreadBuilder, value: Operand) -> Operand:
+    """In f32, and unlike `exp2` it keeps subnormal results. The negation in a sigmoid moves into the constant."""
+    factor, source = math.log2(math.e), None if isinstance(value, int) else value.source
+    if source and (source.op, source.dtype, source.args[:1]) == ("sub", F32, (0,)):
+        factor, value = -factor, source.args[1]
+    return instruction(b, "ex2.approx.f32", [b.compute("mul", F32, value, encode(factor, F32))])
 
 
 def _on_halves(cx: Lowering, op: Binary | Unary | Fma, kind: str) -> None:

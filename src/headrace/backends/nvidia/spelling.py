@@ -4,7 +4,7 @@ Registers are untyped. An 8-bit value is the low byte of a 16-bit register whose
 few instructions whose result would depend on that byte extend their operands first.
 
 Whatever takes more than a few instructions is built from these by the rules in `arithmetic`: all that touches an
-8-bit float, the remainder of floats, and the functions of libdevice.
+8-bit float, the remainder of floats, `exp`, and the functions of libdevice.
 """
 
 from __future__ import annotations
@@ -22,7 +22,6 @@ _Source = Operand | str
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BITWISE = ("and", "or", "xor")
-_LOG2_E = 1.4426950408889634
 
 _INTEGER = {"mul": "mul.lo", "mulhi": "mul.hi", "mulhi_signed": "mul.hi", "mul_wide": "mul.wide"}
 _INTEGER |= {op: op for op in ("add", "sub", "div", "min", "max", "abs")}
@@ -209,9 +208,6 @@ class _Speller:
         elif dtype.bits == 16 and op in ("div", "div_rn"):
             quotient = self.compute(32, f"{_FLOAT[F32][op]}.f32", *(self.converted(arg, dtype, F32) for arg in args))
             self.cast(self.result, quotient, F32, dtype)
-        elif dtype is F32 and op == "exp":
-            power = self.compute(32, "mul.f32", self.text(args[0], F32), self.text(encode(_LOG2_E, F32), F32))
-            self.put("ex2.approx.f32", self.result, power)
         elif dtype is F64 and op in _KEEP_NAN:
             left, right = (self.text(arg, F64) for arg in args)
             picked, nan = self.compute(64, f"{op[:3]}.f64", left, right), self.compute(1, "setp.nan.f64", left, right)
