@@ -23,7 +23,7 @@ class BaseBackend:
 
     @staticmethod
     def supports_target(target: GPUTarget) -> bool:
-        return target.backend in ("cuda", "cpu")
+        return target.backend in ("cuda", "hip", "cpu")
 
     def hash(self) -> str:
         return store.key(store.fingerprint(), self.target)

@@ -37,6 +37,9 @@ def fuse_dot_sums(kernel: Kernel) -> None:
 
 def enough_warps(kernel: Kernel, warps: int, target: Target, remarks: Remarks) -> int:
     """The number of warps to use: those asked for, unless the accumulators would not fit in their registers."""
+    if warps > target.max_warps:
+        remarks.done(kernel.location, "fewer warps", f"{target.max_warps}, the most that {target.name} allows")
+        return target.max_warps
     asked = warps
     for block in kernel.body.blocks():
         dots = [op for op in block.ops if isinstance(op, Dot)]

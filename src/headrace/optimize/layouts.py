@@ -9,6 +9,7 @@ from headrace.ir import Block, Effect, Kernel, Op, Value
 from headrace.layout import Layout
 from headrace.optimize.dead import remove_dead_code
 from headrace.optimize.homes import Homes, Wish
+from headrace.optimize.matrix_cores import scale_layouts
 
 
 def assign_layouts(kernel: Kernel, lanes: int, warps: int) -> None:
@@ -63,6 +64,7 @@ class _Assigner:
                 layouts = homes.of_dot(op)
                 op.a, op.b = self.fetch(op.a, layouts.a, op.location), self.fetch(op.b, layouts.b, op.location)
                 op.acc = self.fetch(op.acc, layouts.result, op.location)
+                op.scales = tuple(self.fetch(*wish, op.location) for wish in scale_layouts(op, layouts))
                 op.result.layout = layouts.result
                 return
             case ir.CopyBoxIn() | ir.CopyBoxOut() if op.rows:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from math import prod
 
 from headrace import ir
 from headrace.analysis import Uses
 from headrace.ir import Builder, Dot, DType, Kernel, Op, Remarks, Value
-from headrace.layout import Fragment, Layout
+from headrace.layout import Fragment, Layout, axis_bits
 from headrace.layout.fragments import turning
 from headrace.optimize.dots import DotLayouts
 from headrace.targets import Options, Target
@@ -25,6 +26,9 @@ def choose_matrix_cores(kernel: Kernel, target: Target, options: Options, warps:
     def rule(b: Builder, op: Op) -> Sequence[Value] | None:
         if not isinstance(op, Dot):
             return None
+        if op.scales:
+            remarks.done(op.location, "block-scaled MFMA", "the matrix cores apply the scales")
+            return [b(op.changed(unit="wave", fragment=_scaled_fragment(op, target, side)))]
         acc = b.cast(op.acc, ir.F32) if op.acc.dtype.bits == 16 else op.acc
         for left, right in _operand_choices(b, op, acc.dtype):
             tf32 = op.tf32 and left.dtype is ir.F32 and bool(target.matrix_depths("tf32", side))
@@ -86,6 +90,22 @@ def _fragment(target: Target, kinds: list[str], left: Value, side: int, chained:
     return Fragment(side, step, min(run, depth // groups), sums)
 
 
+def _scaled_fragment(dot: Dot, target: Target, side: int) -> Fragment:
+    """Here the depths that a lane holds are not free, as each 32 share a scale. They come 16 bytes at a time."""
+    blocks = dot.scales[0].shape[1]
+    side = side if blocks >= target.lanes // side else 32
+    return Fragment(side, target.lanes // side * dot.a.shape[1] // blocks, run=16)
+
+
+def scale_layouts(dot: Dot, layouts: DotLayouts) -> Iterator[tuple[Value, Layout]]:
+    """Each group of lanes holds the scales of one block of an instruction's depth."""
+    for scale, operand, axis in zip(dot.scales, (layouts.a, layouts.b), (0, 1), strict=False):
+        assert dot.fragment is not None
+        rows, blocks = axis_bits(scale.shape, 0), axis_bits(scale.shape, 1)
+        warps = operand.moved(scale.shape, dict(zip(axis_bits(operand.shape, axis), rows, strict=True))).warps
+        yield scale, Layout(scale.shape, replace(dot.fragment, run=1).operand_lanes(rows, blocks), warps)
+
+
 def ring_layouts(
     ops: Iterable[Op], uses: Uses, of_dot: Callable[[Dot], DotLayouts], lanes: int, warps: int
 ) -> Iterator[tuple[Value, Layout]]:
@@ -98,6 +118,7 @@ def ring_layouts(
         if isinstance(op, Dot) and op.fragment:
             wanted = (op.a, of_dot(op).a), (op.b, of_dot(op).b)
             yield from (wish for wish in wanted if any(isinstance(at, ir.ReadShared) for at in _origins(wish[0], uses)))
+            yield from scale_layouts(op, of_dot(op))
         elif isinstance(op, ir.WriteShared) and (buffer := ir.buffer_of(op.view)).swizzle.mixing is not None:
             across, itemsize = buffer.swizzle.order[0], buffer.dtype.itemsize
             for load in _origins(op.value, uses):
@@ -112,7 +133,9 @@ def _origins(value: Value, uses: Uses) -> Iterator[Op]:
     pending, seen = [value], {value}
     while pending:
         op = (value := pending.pop()).op
-        sources = uses.inflows.get(value, op.operands if isinstance(op, ir.Cast | ir.Permute | ir.Copy) else [])
+        sources = uses.inflows.get(
+            value, op.operands if isinstance(op, ir.Cast | ir.Bitcast | ir.Permute | ir.Copy) else []
+        )
         pending += [source for source in sources if source not in seen]
         seen.update(sources)
         if op and not sources:

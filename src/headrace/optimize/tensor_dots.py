@@ -22,6 +22,10 @@ def place_scaled_dots(kernel: Kernel, target: Target, warps: int, remarks: Remar
     def rule(b: Builder, op: Op) -> Sequence[Value] | None:
         if not isinstance(op, ScaledDot):
             return None
+        if target.scaled_depth:
+            if not (obstacle := _matrix_core_obstacle(op, target)):
+                return [b(scaled_in_hardware(b, op).changed(unit=None))]
+            remarks.missed(op.location, "block-scaled MFMA", obstacle)
         if obstacle := _obstacle(op, target, warps) or _scaling_obstacle(op):
             if target.tensor_columns:
                 remarks.missed(op.location, "block-scaled tcgen05", obstacle)
@@ -51,7 +55,20 @@ def _as(b: Builder, value: Value, dtype: ir.DType) -> Value:
     return value if value.dtype is dtype else b(ir.Bitcast(value, dtype))
 
 
+def _matrix_core_obstacle(op: ScaledDot, target: Target) -> str | None:
+    scale = op.a_scale or op.b_scale
+    if scale is None or not scale.dtype.is_integer or len(scale.shape) > 2 or 32 * scale.shape[1] < target.scaled_depth:
+        return f"it needs two matrices, scales that are powers of two, and a depth of {target.scaled_depth}"
+    return _format_obstacle(op)
+
+
 def _scaling_obstacle(op: ScaledDot) -> str | None:
+    if op.acc.shape[0] < 128 or op.acc.shape[1] < 32:
+        return _format_obstacle(op) or f"it needs 128 rows and 32 columns, not {list(op.acc.shape)}"
+    return _format_obstacle(op)
+
+
+def _format_obstacle(op: ScaledDot) -> str | None:
     kinds = {scale.dtype.is_integer for scale in (op.a_scale, op.b_scale) if scale}
     if not set(op.formats) <= _STORED.keys() or op.formats.count("e2m1") == 1:
         return f"it takes two 8-bit formats or two 4-bit ones, not {' and '.join(op.formats)}"
@@ -59,8 +76,6 @@ def _scaling_obstacle(op: ScaledDot) -> str | None:
         return "it needs scales of one kind: powers of two, or e4m3 for 4-bit operands"
     if "e2m1" in op.formats and not op.packed_along_depth:
         return "4-bit elements must be packed along the depth"
-    if op.acc.shape[0] < 128 or op.acc.shape[1] < 32:
-        return f"it needs 128 rows and 32 columns, not {list(op.acc.shape)}"
     return None
 
 

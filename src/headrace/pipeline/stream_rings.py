@@ -84,9 +84,9 @@ def _readers(value: Value, steps: tuple[Op, ...], uses: Uses, body: ir.Block) ->
     readers: list[_Reader] = []
     for user in dict.fromkeys(uses.users[value]):
         found = []
-        if isinstance(user, ir.Cast | ir.Permute):
+        if isinstance(user, ir.Cast | ir.Bitcast | ir.Permute):
             found = _readers(user.result, (*steps, user), uses, body)
-        elif isinstance(user, Dot) and user.fragment and value in (user.a, user.b) and value is not user.acc:
+        elif isinstance(user, Dot) and user.fragment and value not in (user.acc, *user.scales):
             site = uses.ancestor_in(body, user) or user
             found = [_Reader(user, role, steps, site) for role in "ab" if getattr(user, role) is value]
         if not found:
@@ -113,7 +113,7 @@ def _swizzle(load: ir.Load, reader: _Reader, vector: Vector, direct: bool, targe
     assert fragment is not None
     outer, depth = map(reader.axis, (-2, -1) if reader.role == "a" else (-1, -2))
     lanes = fragment.operand_lanes(axis_bits(shape, outer), axis_bits(shape, depth))
-    transposed = target.transposing_reads and itemsize == 2 and vector.axis == outer
+    transposed = target.transposing_reads and itemsize <= 2 and vector.axis == outer
     writer = None
     if vector.axis != depth and itemsize < 4 and not (direct or transposed):
         writer = turning(shape, itemsize, vector.axis, vector.width, depth, target.lanes, warps)
@@ -121,7 +121,8 @@ def _swizzle(load: ir.Load, reader: _Reader, vector: Vector, direct: bool, targe
     writer = writer or blocked(shape, target.lanes, warps, axis, vector.width)
     read: _Access = (fragment.run if axis == depth else 1) * itemsize, lanes
     if transposed:
-        read = 8, (*lanes[2:4], *axis_bits(shape, depth)[:2], *lanes[4:])
+        run = log2(8 // itemsize)
+        read = 8, (*lanes[run:4], *[bit for bit in axis_bits(shape, depth) if bit not in lanes][:run], *lanes[4:])
     order = tuple(dict.fromkeys((axis, outer, depth, *range(len(shape)))))
     plain = Swizzle(order, shape[axis] * itemsize, ())
     piece = max(read[0], vector.width * itemsize if direct else 4)

@@ -213,7 +213,7 @@ def _of_cuda_interface(interface: dict[str, Any], dtype: Any) -> View:
 
 _DL_TENSOR = struct.Struct("PiiiBBHPPQ")
 _DL_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
-_DL_HOST, _DL_GPU = (1, 3), (2, 13)
+_DL_HOST, _DL_GPU = (1, 3, 11), (2, 10, 13)
 
 
 def _of_dlpack(value: Any) -> View:

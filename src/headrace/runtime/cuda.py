@@ -69,6 +69,7 @@ CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2
 CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_TENSOR_MAP_INTERLEAVE_NONE = 0
 CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
+CU_TENSOR_MAP_L2_PROMOTION_L2_256B = 3
 
 CONFIG_FORMAT = "7IPPI0P"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 ATTRIBUTE_FORMAT = "i4xi60x"  # CUlaunchAttribute, for those whose value is an int
@@ -200,7 +201,11 @@ class Device:
         """Axes go innermost first. `pitches` are the strides of the others, in bytes. The codes are the driver's."""
         rank, (space, result, address_of, arrays) = len(extents), _encoding.parts
         _GEOMETRY[rank].pack_into(space, 0, *extents, *pitches, *box, *_ONES[:rank])
-        modes = CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, +pad_nan
+        # Fetching 256 bytes at a time brings in the next box's rows too, unless rows straddle such pieces.
+        promotion = (
+            CU_TENSOR_MAP_L2_PROMOTION_L2_128B if pitches and pitches[0] % 256 else CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+        )
+        modes = CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, +pad_nan
         args = address_of, dtype, rank, c_void_p(address), *arrays[rank], *modes
         if self.driver.encode(*args):  # perhaps only because this thread has no context
             with self.current() as driver:
@@ -284,12 +289,25 @@ def _probe() -> Driver | str:
     try:
         found = Driver(_open_library())
     except OSError:
-        return "found no libcuda.so.1: install NVIDIA's driver, release 580 or later"
+        return _probe_hip() or "found no libcuda.so.1: install NVIDIA's driver, release 580 or later"
     except AttributeError as missing:
         return f"NVIDIA's driver is too old ({missing}): install release 580 or later"
     except DriverError as failure:
-        return str(failure)
-    return found if found.devices else "NVIDIA's driver sees no GPU"
+        return _probe_hip() or str(failure)
+    return found if found.devices else _probe_hip() or "NVIDIA's driver sees no GPU"
+
+
+def _probe_hip() -> Driver | str | None:
+    """On a machine with no NVIDIA GPU, AMD's runtime stands in. None if there is none."""
+    from headrace.runtime import hip
+
+    try:
+        found = hip.Driver(hip.open_library())
+    except OSError:
+        return None
+    except (AttributeError, DriverError) as failure:
+        return f"AMD's runtime cannot be used ({failure}): it needs a GPU, and ROCm 6 or later"
+    return found if found.devices else "AMD's runtime sees no GPU"
 
 
 def is_available() -> bool:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from headrace.runtime import cuda, knobs, testing
+from headrace.runtime import cuda, hip, knobs, testing
 from headrace.runtime.kernel import GPUTarget
 from headrace.targets import target_named
 
@@ -34,7 +34,8 @@ class Driver:
     def get_current_target(self) -> GPUTarget:
         """With no GPU the backend is "cpu": told "cuda", libraries go on to call `torch.cuda`."""
         if cuda.is_available():
-            return GPUTarget("cuda", cuda.device().arch, 32)
+            device = cuda.device()
+            return GPUTarget.of(device.target) if isinstance(device, hip.Device) else GPUTarget("cuda", device.arch, 32)
         simulated = target_named(knobs.runtime.target)
         return GPUTarget("cpu", simulated.arch, simulated.lanes)
 

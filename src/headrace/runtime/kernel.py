@@ -166,7 +166,9 @@ class CompiledKernel:
     @property
     def binary(self) -> Binary:
         if "_binary" not in vars(self):
-            self._binary = code.cached_binary(self.code.texts[self.target.language], self.target, self.options.enable_fp_fusion)
+            self._binary = code.cached_binary(
+                self.code.texts[self.target.language], self.target, self.options.enable_fp_fusion
+            )
         return self._binary
 
     def finished(self) -> CompiledKernel:
@@ -269,6 +271,8 @@ class CompiledKernel:
         if where.device is None:
             return host.Simulator(self.plan, self.code.names, self.code.texts[self.target.language])
         cooperative, dependent = self.options.launch_cooperative_grid, self.options.launch_pdl
+        if self.target.vendor == "hip":
+            return launcher.HipGpu(where.device, self._load(where.device), self.plan, cooperative)
         return launcher.Gpu(where.device, self._load(where.device), self.plan, cooperative, dependent)
 
     def _load(self, device: cuda.Device) -> int:

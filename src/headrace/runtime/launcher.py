@@ -32,6 +32,7 @@ Launcher = Callable[..., Any]
 """Takes a grid, a stream or None, and the slots of a `Binding`."""
 
 _GRID_LIMITS = (1 << 31) - 1, 65535, 65535
+_CONFIG_FIELDS = 10  # of `cuda.CONFIG_FORMAT`, with which every frame starts
 _FORMATS = {"i1": "?", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 _FORMATS |= {"u8": "B", "u16": "H", "u32": "I", "u64": "Q"}
 _SMALL_FLOATS = {"fp16": "float16", "bf16": "bfloat16", "fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
@@ -226,6 +227,36 @@ class Gpu:
         if status:
             checked_grid(name, grid)
             raise self._device.driver.error(status, f"launching {name}")
+
+
+class HipGpu:
+    """The same for AMD's runtime, which takes a launch's configuration as arguments."""
+
+    def __init__(self, device: cuda.Device, function: int, plan: LaunchPlan, cooperative: bool) -> None:
+        self.plan, self.place, self.current_stream = plan, device.index, cuda.stream_finder()
+        self.encode_tensor_map, self.multiprocessors = device.encode_tensor_map, device.multiprocessors
+        self._device, self._function = device, function
+        self._entry = "hipModuleLaunchCooperativeKernel" if cooperative else "hipModuleLaunchKernel"
+        self._extra = () if cooperative else (None,)
+
+    def submit(self, blocks: Sequence[str], values: Sequence[str], arrays: Sequence[str]) -> Submission:
+        formats, expressions, scope = packing(self.plan, values)
+        lines = [
+            "buffer, pointers = frame.parts",
+            f"try: pack(buffer, 0, {', '.join(['0'] * _CONFIG_FIELDS + expressions)})",
+            "except (PackError, TypeError, OverflowError) as error: unpackable(name, grid, error)",
+            "launch(name, checked_grid(name, grid), stream, pointers)",
+        ]
+        scope |= {"frame": cuda.Frame(formats), "pack": struct.Struct(cuda.CONFIG_FORMAT + "".join(formats)).pack_into}
+        return Submission(lines, scope | {"PackError": struct.error, "unpackable": _unpackable, "launch": self._launch})
+
+    def _launch(self, name: str, grid: tuple[int, int, int], stream: int, pointers: object) -> None:
+        block = self.plan.threads, 1, 1, self.plan.shared_bytes
+        if grid[0] * self.plan.threads >= 1 << 32:
+            raise LaunchError(f"{name}: HIP takes under 2**32 threads along an axis, not {grid[0]} x {block[0]}")
+        with self._device.current() as driver:
+            if status := driver.attempt(self._entry, self._function, *grid, *block, stream, pointers, *self._extra):
+                raise driver.error(status, f"launching {name}")
 
 
 def _unpackable(name: str, grid: Any, error: Exception) -> None:

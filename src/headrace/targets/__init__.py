@@ -31,8 +31,9 @@ class Target:
     language: str = "ptx"  # of the text that the back end prints
     streams: bool = False  # whether loops take the stream policy, and have their epilogues peeled
     matrix_cores: tuple[tuple[str, int, int], ...] = ()  # each MFMA: its operands' type, its side and its depth
+    scaled_depth: int = 0  # of the larger MFMA that applies block scales, if there is one
     direct_copy_bytes: tuple[int, ...] = ()  # what a lane can copy to shared memory, if a wave's copy is contiguous
-    transposing_reads: bool = False  # of 16-bit elements in shared memory
+    transposing_reads: bool = False  # of 8- and 16-bit elements in shared memory
     bank_bytes: int = 128  # what shared memory serves at a time
     defaults: tuple[tuple[str, object], ...] = ()  # options that this vendor's users expect otherwise
 
@@ -94,6 +95,7 @@ GFX950 = replace(
     + _cores(16, "fp16", "bf16", "fp8e4nv", "fp8e5")
     + _cores(32, "i8")
     + _cores(64, "fp8e4nv", "fp8e5"),
+    scaled_depth=64,
     direct_copy_bytes=(4, 16),
     transposing_reads=True,
     bank_bytes=256,

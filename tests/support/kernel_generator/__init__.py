@@ -8,6 +8,7 @@ A kernel is written from its results backwards: a statement asks for a tile of s
 or made of other tiles. Each kernel draws on only some of the features, so plain ones turn up as well as wild ones.
 """
 
+import re
 import textwrap
 
 from hypothesis import strategies as st
@@ -44,6 +45,19 @@ def scripts(engine):
     return st.randoms(use_true_random=False).map(lambda rng: write_script(rng, engine))
 
 
+def _stream_options(kernel, stages, body):
+    """A prefetch must be less than the depth of every loop."""
+    least = min([stages, *(int(own) for own in re.findall(r"num_stages=(\d+)", body) if own != "1")])
+    return {
+        "global_prefetch": kernel.pick(0, 0, 1, 2) % least,
+        "local_prefetch": kernel.pick(0, 0, 1, 2) % least,
+        "use_async_copy": kernel.one_in(2),
+        "matrix_instr_nonkdim": kernel.pick(0, 0, 16, 32),
+        "kpack": kernel.pick(0, 0, 1, 2),
+        "schedule_hint": kernel.pick("none", "interleave"),
+    }
+
+
 def write_script(rng, engine, features=()):
     """The kernel may use the `features` given, besides some that are drawn."""
     kernel = _Kernel(rng, features)
@@ -56,6 +70,8 @@ def write_script(rng, engine, features=()):
         options["seed"] = rng.randint(1, 99)
     if kernel.one_in(8):
         options["assemble"] = True
+    if engine.startswith("gfx"):
+        options |= _stream_options(kernel, options["num_stages"], body)
     return _SCRIPT.format(
         parameters=", ".join(kernel.arguments),
         body=body,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from headrace import ir
 from headrace.backends.amd.intrinsics import SHARED, call, type_of, vector_of
-from headrace.layout import Fragment, Layout, axis_bits, span
+from headrace.layout import Fragment, Layout, axis_bits, log2, span
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.dots import DotOperands, scalar_dot
 from headrace.lower.float8 import is_fp8
@@ -16,7 +16,7 @@ from headrace.thread import Kind, Operand
 RULES = Rules()
 
 _FP8 = {ir.E4M3: "fp8", ir.E4M3_FNUZ: "fp8", ir.E5M2: "bf8", ir.E5M2_FNUZ: "bf8"}
-_FORMAT_CODES = {ir.E4M3: 0, ir.E5M2: 1}
+_FORMAT_CODES = {ir.E4M3: 0, ir.E5M2: 1, ir.U8: 4}  # a byte is two e2m1
 
 
 @RULES.rule(ir.Dot)
@@ -29,24 +29,35 @@ def dot(cx: Lowering, op: ir.Dot) -> None:
     sums, tiles = operands.starting_sums(), operands.tiles(fragment.result_registers(axis_bits(op.acc.shape, -1)))
     returns, count = vector_of(len(tiles[0]), type_of(op.acc.dtype)), fragment.depth // fragment.groups
     depths = span(bit for bit in cx.layout(op.a).registers if bit < operands.depth)
-    for step in (depths[first : first + count] for first in range(0, len(depths), count)):
+    for number, step in enumerate(depths[first : first + count] for first in range(0, len(depths), count)):
         for tile in tiles:
             sides = operands.b(tile[0], step), operands.a(tile[0], step)  # reversed: see `Fragment`
-            factors = [(type, b.repack(side, bits, 64 if type in ("i64", "double") else 32)) for side in sides]
-            addends = returns, [sums[index] for index in tile]
-            settings = [("i32", immediate) for immediate in immediates]
-            results = call(b, f"amdgcn.mfma.{name}", returns, *factors, addends, *settings, kind=Kind.READ)
+            words = [b.repack(side, bits, 64 if type in ("i64", "double") else 32) for side in sides]
+            settings = (
+                [*immediates[:2], *_scales(operands, tile[0], number * fragment.groups)] if op.scales else immediates
+            )
+            args = [*((type, each) for each in words), (returns, [sums[index] for index in tile])]
+            results = call(b, f"amdgcn.mfma.{name}", returns, *args, *(("i32", x) for x in settings), kind=Kind.READ)
             sums.update(zip(tile, results, strict=True))
     cx[op.result] = list(sums.values())
+
+
+def _scales(operands: DotOperands, result: int, block: int) -> Iterator[Operand]:
+    """For each operand, the right one first: which byte of a word is its scale, and that word."""
+    cx, rows = operands.cx, (operands.index_in_a(result, 0) // operands.depth, operands.index_in_b(result, 0))
+    for scale, row in reversed(list(zip(operands.dot.scales, rows, strict=True))):
+        byte = cx[scale][cx.layout(scale).register_of[row * scale.shape[1] + block]]
+        yield from (0, byte or 0x100) if isinstance(byte, int) else (0, cx.b.resize(byte, ir.U8, 32))
 
 
 def _instruction(op: ir.Dot, fragment: Fragment) -> tuple[str, str, Sequence[int]]:
     """The intrinsic's name, the type of its operands, and its last arguments."""
     dtype, shape = op.a.dtype, f"{fragment.side}x{fragment.side}x{fragment.depth}"
     count, plain = fragment.depth // fragment.groups, (0, 0, 0)
-    if is_fp8(dtype) and count == 32:
-        formats = _FORMAT_CODES[op.b.dtype], _FORMAT_CODES[dtype]
-        return f"scale.f32.{shape}.f8f6f4.v8i32.v8i32", "<8 x i32>", (*formats, 0, 0, 0, 0)  # zeros mean no scales
+    if op.scales or (is_fp8(dtype) and count == 32):
+        formats, words = (_FORMAT_CODES[op.b.dtype], _FORMAT_CODES[dtype]), count // 4
+        name = f"scale.f32.{fragment.side}x{fragment.side}x{32 * fragment.groups}.f8f6f4.v{words}i32.v{words}i32"
+        return name, vector_of(words, "i32"), (*formats, 0, 0, 0, 0)  # two words of zero stand for no scales
     if is_fp8(dtype):
         return f"f32.{shape}.{_FP8[op.b.dtype]}.{_FP8[dtype]}", "i64", plain
     if dtype is ir.I8:
@@ -57,17 +68,21 @@ def _instruction(op: ir.Dot, fragment: Fragment) -> tuple[str, str, Sequence[int
     return f"f{op.acc.dtype.bits}.{shape}{suffix.get(dtype, 'f64')}", vector_of(count, type_of(dtype)), plain
 
 
-def read_transposed(cx: Lowering, base: Operand, offsets: Mapping[int, int], layout: Layout) -> list[Operand] | None:
-    """`ds_read_b64_tr_b16`, if it fits. Sixteen lanes name four rows of sixteen elements, and each gets a column."""
-    along, axes = layout.lanes[:2], [axis_bits(layout.shape, axis) for axis in range(len(layout.shape))]
-    same_axis = [bit for bits in axes if along[0] in bits for bit in bits]
-    rows = sorted(layout.registers, key=same_axis.__contains__)[:2]  # an operand's depth, whose neighbours share words
+def read_transposed(
+    cx: Lowering, base: Operand, offsets: Mapping[int, int], layout: Layout, bits: int
+) -> list[Operand] | None:
+    """`ds_read_b64_tr`, if it fits. Sixteen lanes name rows of sixteen elements, 8 bytes each, and each gets a column."""
+    run, axes = log2(64 // bits), [axis_bits(layout.shape, axis) for axis in range(len(layout.shape))]
+    along = layout.lanes[:run]
+    same_axis = [bit for axis in axes if along[0] in axis for bit in axis]
+    rows = sorted(layout.registers, key=same_axis.__contains__)[:run]  # an operand's depth, which shares words
     aligned = all(offset % 8 == 0 for bit, offset in offsets.items() if bit not in along)
-    if [offsets.get(bit) for bit in along] != [2, 4] or not aligned or len(rows) < 2:
+    if [offsets.get(bit) for bit in along] != [bits // 8 << i for i in range(run)] or not aligned or len(rows) < run:
         return None
+    name, type = ("tr16.b64.v4i16", "<4 x i16>") if bits == 16 else ("tr8.b64.v2i32", "<2 x i32>")
     groups, found = layout.groups(rows), dict[int, Operand]()
-    starts = addresses(cx, base, offsets, layout, groups, (*layout.lanes[2:4], *rows, *layout.threads[4:]))
+    starts = addresses(cx, base, offsets, layout, groups, (*layout.lanes[run:4], *rows, *layout.threads[4:]))
     for group, address in zip(groups, starts, strict=True):
-        words = call(cx.b, "amdgcn.ds.read.tr16.b64.v4i16", "<4 x i16>", (SHARED, address), kind=Kind.READ)
-        found.update(zip(group, cx.b.repack(words, 32, 16), strict=True))
+        words = call(cx.b, f"amdgcn.ds.read.{name}", type, (SHARED, address), kind=Kind.READ)
+        found.update(zip(group, cx.b.repack(words, 32, bits), strict=True))
     return [found[register] for register in range(len(found))]

@@ -37,8 +37,8 @@ class Amd:
         bits: int,
         values: Sequence[Operand] | None,
     ) -> list[Operand] | None:
-        fits = self.target.transposing_reads and bits == 16 and values is None
-        return dots.read_transposed(cx, address, offsets, layout) if fits else None
+        fits = self.target.transposing_reads and bits in (8, 16) and values is None
+        return dots.read_transposed(cx, address, offsets, layout, bits) if fits else None
 
     def matrix_rows(self, layout: Layout, bits: int, storing: bool) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
         return []  # a change of layout can arrange its own tile for plain reads, which are twice as wide

@@ -288,6 +288,16 @@ def _narrow_pair(d: Decoder, name: str, type: Type, low: Value, high: Value, old
     return Value(type, [*result[:first], *codes.registers, *result[first + 2 :]])
 
 
+@decodes(INTRINSICS, "amdgcn.cvt.scalef32.pk.f32.fp8", "amdgcn.cvt.scalef32.pk.fp8.f32")
+def _unscaled_pair(d: Decoder, name: str, type: Type, *args: Value) -> Value | None:
+    *values, scale, upper = args
+    if d.immediate(scale) != np.float32(1).view(np.uint32):
+        raise Malformed("the simulator converts only with a scale of one")
+    if name.endswith("fp8"):
+        return _widen_pair(d, name, type, *values, upper)
+    return _narrow_pair(d, name, type, *values[1:], values[0], upper)
+
+
 @decodes(INTRINSICS, "amdgcn.s.setreg")
 def _set_mode(d: Decoder, name: str, type: Type, field: Value, value: Value) -> None:
     if d.immediate(field) != _OVERFLOW_MODE:

@@ -96,16 +96,17 @@ def _mfma(d: Decoder, name: str, type: Type, a: Value, b: Value, c: Value, *rest
     return result
 
 
-@decodes(INTRINSICS, "amdgcn.ds.read.tr16.b64")
+@decodes(INTRINSICS, "amdgcn.ds.read.tr16.b64", "amdgcn.ds.read.tr8.b64")
 def _read_transposed(d: Decoder, name: str, type: Type, pointer: Value) -> Value:
-    """Each sixteen lanes read four rows of sixteen elements, a quarter of a row each, and each lane gets a column."""
+    """Each sixteen lanes read rows of sixteen elements, 8 bytes to a lane, and each lane gets a column."""
     if d.chip != "gfx950":
         raise Malformed(f"{d.chip} has no transposing reads")
     read, result = shared_rows(d, pointer, 8), d.blank(type, 32)
+    dtype, rows = (np.uint16, 4) if "tr16" in name else (np.uint8, 8)
 
     def run(block: Block, lanes: Lanes) -> None:
-        columns = read(block, lanes).view(np.uint16).reshape(-1, 4, 16).transpose(0, 2, 1)
-        put_rows(block, result.registers, np.ascontiguousarray(columns).reshape(-1, 4), lanes)
+        columns = read(block, lanes).view(dtype).reshape(-1, rows, 16).transpose(0, 2, 1)
+        put_rows(block, result.registers, np.ascontiguousarray(columns).reshape(-1, rows), lanes)
 
     d.emit(run, whole_warps)
     return result
