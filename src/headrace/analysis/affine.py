@@ -221,7 +221,7 @@ class Affine:
         finally:
             self._forms = known
         growth = following.polynomial - Polynomial.of(value)
-        if following.root not in (None, value) or any(self._varies_in(loop, atom) for atom in growth.atoms):
+        if following.root not in (None, value) or any(self.varies_in(loop, atom) for atom in growth.atoms):
             return None
         init, start, step = self.form(loop.inits[position], depth), *map(self._plain, (loop.start, loop.step))
         covered = Polynomial.of(loop.index) - start
@@ -238,12 +238,12 @@ class Affine:
         known = ir.constant_of(value)
         return Polynomial.of(value) if known is None else Polynomial.constant(int(known))
 
-    def _varies_in(self, loop: ir.For, atom: Hashable) -> bool:
+    def varies_in(self, loop: ir.For, atom: Hashable) -> bool:
         if not isinstance(atom, Value):
             return False
         if atom in self._recipes:
             return any(
-                self._varies_in(loop, value)
+                self.varies_in(loop, value)
                 for op in self._recipes[atom]
                 for value in op.operands
                 if value in self._uses.block

@@ -17,6 +17,7 @@ class Budget:
     tensor_rings: bool = True  # whether what is in tensor memory may have several buffers
     tensor_factors: bool = True  # whether left operands may be there
     tensor_memory: bool = True
+    cluster: bool = True  # whether a program may be spread over several blocks, which then need room for exchanges
 
     def tighter_in_tensor_memory(self) -> Budget:
         if self.tensor_rings:
@@ -25,7 +26,7 @@ class Budget:
             return replace(self, specialize=False, tensor_factors=self.specialize and self.tensor_factors)
         return replace(self, tensor_memory=False)
 
-    def tighter(self, kernel: Kernel, deepest: int) -> Budget | None:
+    def tighter(self, kernel: Kernel, deepest: int, blocks: int = 1) -> Budget | None:
         """The next thing to try. Depth matters most to speed, so scratch memory shrinks first at every depth."""
         if self.exchange_bytes > 8192:
             return replace(self, staging_bytes=32768, exchange_bytes=8192)
@@ -34,7 +35,9 @@ class Budget:
         stages = min(self.stages, deepest)
         if self.specialize and stages <= 2:
             return replace(self.with_roomy_scratch(), stages=Budget.stages, specialize=False)
-        return replace(self.with_roomy_scratch(), stages=stages - 1) if stages > 1 else None
+        if stages > 1:
+            return replace(self.with_roomy_scratch(), stages=stages - 1)
+        return Budget(cluster=False) if self.cluster and blocks > 1 else None
 
     def with_roomy_scratch(self) -> Budget:
         return replace(self, staging_bytes=Budget.staging_bytes, exchange_bytes=Budget.exchange_bytes)
@@ -43,6 +46,8 @@ class Budget:
         if not self.tensor_rings:
             instead = "each accumulator has one buffer" if self.tensor_memory else "the sums are kept in registers"
             remarks.missed(kernel.location, "room in tensor memory", instead, "smaller blocks need fewer columns")
+        if not self.cluster:
+            remarks.missed(kernel.location, "cluster", "what its blocks would exchange does not fit in shared memory")
         if self.stages < deepest:
             reason = f"{deepest} stages do not fit in shared memory, so there are {self.stages}"
             remarks.missed(kernel.location, "full depth", reason, "smaller blocks leave room for more")

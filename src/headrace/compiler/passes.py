@@ -41,7 +41,7 @@ def compile_kernel(
         except OutOfResources as error:
             if error.name == TENSOR_MEMORY:
                 budget = budget.tighter_in_tensor_memory()
-            elif (budget := budget.tighter(kernel, deepest)) is None:
+            elif (budget := budget.tighter(kernel, deepest, options.num_ctas)) is None:
                 raise
 
 
@@ -61,7 +61,7 @@ def _compile(
     optimize.place_scaled_dots(kernel, target, options.num_warps, remarks)
     optimize.simplify(kernel)
     texts = {"tile": print_kernel(kernel)}
-    blocks = optimize.spread_over_cluster(kernel, options.num_ctas, target, remarks)
+    blocks = optimize.spread_over_cluster(kernel, options.num_ctas if budget.cluster else 1, target, remarks)
     optimize.boxes_to_pointers(kernel, target, guards, remarks)
     optimize.carry_offsets(kernel)
     optimize.fuse_dot_sums(kernel)
@@ -83,7 +83,9 @@ def _compile(
     if target.bulk_copies and budget.specialize and blocks == 1:
         pipeline.choose_producer(kernel, warps, options.specialize, stages_of, guards, remarks)
     if pipeline.is_partitioned(kernel):
-        if budget == Budget() and (two := pipeline.room_for_two_blocks(kernel, warps, stages_of, target, remarks)):
+        if budget == Budget() and (
+            two := pipeline.room_for_two_blocks(kernel, warps, stages_of, target, guards, remarks)
+        ):
             budget = Budget(*two)
         if options.overlap_dots:
             pipeline.overlap_dots(kernel, warps * target.lanes, remarks)
@@ -120,6 +122,7 @@ def _compile(
     pipeline.expand_loops(kernel, peel=target.streams)
     optimize.simplify(kernel)
     optimize.assign_layouts(kernel, target.lanes, warps)
+    pipeline.store_by_warps(kernel, maps)
     pipeline.wait_for_dots(kernel)
     if options.overlap_dots:
         pipeline.take_turns(kernel)

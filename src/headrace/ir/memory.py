@@ -173,6 +173,7 @@ class StoreBox(BoxAccess):
     reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None
     rows: Value | None = None
     inferred: bool = False
+    revisits: bool = False  # whether it may write what an earlier trip wrote, in a box at another origin
 
     def infer(self) -> Iterable[Type]:
         self.require(self.box(self.value.shape) == self.value.type, "needs values of the tensor's type")

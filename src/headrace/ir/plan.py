@@ -22,6 +22,9 @@ and, in a guard, also those that take many values in one launch:
 """
 
 
+PROGRAMS: Expression = ("mul", "i64", ("grid", 0), ("mul", "i64", ("grid", 1), ("grid", 2)))
+
+
 @dataclass(frozen=True, order=True)
 class Disjoint:
     """A guard: the memory of these two pointer parameters does not overlap."""

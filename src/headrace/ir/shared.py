@@ -45,6 +45,7 @@ class Alloc(Op):
     purpose: str = "a tile"
     lag: int = 0
     signalled: bool = False
+    by_warps: bool = False  # whether each byte is only ever one warp's
 
     def infer(self) -> Iterable[Type]:
         return (self.type,)
@@ -255,6 +256,7 @@ class BuildMap(Op):
     swizzle: int
     pad_nan: bool = False
     when: Value | None = None
+    for_all_warps: bool = False  # or just for the first
 
     def infer(self) -> Iterable[Type]:
         return (Tile((), U64),)
@@ -293,6 +295,7 @@ class CopyBoxOut(Op):
     base: Value  # only to say whose memory is written
     reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None
     rows: Value | None = None  # as in `store_box`
+    bands: tuple[int, ...] = ()  # if each warp copies its own rows: how many each bit of its number skips
 
 
 @op("wait_stores", Effect.SHARED)

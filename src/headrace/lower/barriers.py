@@ -98,7 +98,12 @@ class Placer:
         uncovered, unfenced = state.uncovered, state.unfenced.difference(stale)
         if touch.use in _RECORDED:
             uncovered |= {Access(touch.region, _RECORDED[touch.use], touch.owner)}
-        if self.has_engines and touch.use in (Use.WRITE, Use.WRITE_DONE) and not touch.region.tensor:
+        if (
+            self.has_engines
+            and not touch.region.by_warps
+            and touch.use in (Use.WRITE, Use.WRITE_DONE)
+            and not touch.region.tensor
+        ):
             unfenced |= {(touch.region, None)}
         return State(uncovered, unfenced)
 
@@ -128,7 +133,7 @@ class Placer:
         if old.region is touch.region:
             same_threads = old.owner is not None and old.owner == touch.owner
             another_slot = old.wrote and touch.use in (Use.COPY_IN, Use.ENGINE_WRITE) and old.region.roots is None
-            if same_threads or another_slot:
+            if same_threads or another_slot or old.region.by_warps:
                 return False
         return self.overlap(old.region, touch, old.wrote)
 

@@ -86,7 +86,12 @@ def alloc(cx: Lowering, op: ir.Alloc) -> None:
     buffer = op.type
     what = f"{buffer.slots or 1} x {buffer.dtype}{list(buffer.shape)} for {op.purpose}"
     region = Region(
-        buffer.slot_bytes * (buffer.slots or 1), buffer.swizzle.alignment, what, op.location, signalled=op.signalled
+        buffer.slot_bytes * (buffer.slots or 1),
+        buffer.swizzle.alignment,
+        what,
+        op.location,
+        by_warps=op.by_warps,
+        signalled=op.signalled,
     )
     cx.b.touch(region, Use.RESERVE)
     cx.views[op.result] = View(region, cx.b.address(region), buffer)

@@ -58,7 +58,8 @@ def infer_boxes(kernel: Kernel, alignment: Alignment, guards: Guards, remarks: R
             reason = "in this launch an address is misaligned, an offset may overflow or be negative, or a `%` may wrap"
             remarks.missed(access.location, "bulk copy", reason if guards.checked else "it needs guards")
             continue
-        _replace(access, box, finder.affine, edits)
+        revisits = not all(finder.moves_on(box, loop) for loop in uses.enclosing(access) if not isinstance(loop, ir.If))
+        _replace(access, box, revisits, finder.affine, edits)
         remarks.done(
             access.location, "bulk copy", f"its pointers are a box of rank {len(box.axes)} in `{box.root.name}`"
         )
@@ -67,7 +68,6 @@ def infer_boxes(kernel: Kernel, alignment: Alignment, guards: Guards, remarks: R
 
 def _candidates(kernel: Kernel, uses: Uses) -> list[ir.Access]:
     dots = [dot for dot in kernel.find(ir.Dot) if dot.unit in ("warpgroup", "tensor") and uses.loop_depth(dot)]
-    feeding = uses.closure(dots)
     operands = set()
     for value in (value for dot in dots for value in (dot.a, dot.b)):
         while isinstance(value.op, ir.Permute):
@@ -77,7 +77,7 @@ def _candidates(kernel: Kernel, uses: Uses) -> list[ir.Access]:
 
     def is_wanted(op: ir.Access) -> bool:
         if isinstance(op, ir.Load):
-            return op in operands or (op in feeding and uses.owner.get(uses.block[op]) in busy)
+            return op in operands or uses.owner.get(uses.block[op]) in busy
         sums = isinstance(op, ir.Atomic) and op.kind == "add" and op.ordering == "relaxed" and not uses.users[op.result]
         large = prod(op.pointer.shape) * ir.pointee_of(op.pointer).itemsize >= _SMALLEST_STORE
         return large and (isinstance(op, ir.Store) or (sums and op.result.dtype in (ir.F16, ir.BF16, ir.F32, I32)))
@@ -130,6 +130,17 @@ class _Finder:
         axes.insert(0, _Axis(Polynomial.constant(turn) - axis.stride, origin=bias))
         # With a stride this long, an origin beyond the bias would be beyond any memory too.
         return [self.affine.within(axis.stride, 256 * unit, turn - unit)]
+
+    def moves_on(self, box: _Box, loop: ir.Op) -> bool:
+        """Whether each trip of `loop` takes the box at least a whole side further along some axis."""
+        if not isinstance(loop, ir.For):
+            return False
+        for axis in box.axes:
+            rate, rest = axis.origin.divided(Polynomial.of(loop.index))
+            steady = not rate.atoms and not any(self.affine.varies_in(loop, atom) for atom in rest.atoms)
+            if steady and abs(sum(c for c, _ in rate) * (ir.constant_of(loop.step) or 0)) >= axis.side:
+                return True
+        return False
 
     def multiple(self, polynomial: Polynomial) -> int:
         def of_atom(atom: Hashable) -> int:
@@ -204,7 +215,7 @@ def _is_lower(bound: Bound) -> bool:
     return any(isinstance(atom, Coordinate) for atom in bound.greater.atoms)
 
 
-def _replace(access: ir.Access, box: _Box, affine: Affine, edits: Edits) -> None:
+def _replace(access: ir.Access, box: _Box, revisits: bool, affine: Affine, edits: Edits) -> None:
     b = edits.before(access)
     base = b.offset(box.root, affine.emit(b, box.start, I64))
     extents = tuple(affine.emit(b, axis.extent or Polynomial.constant(_BOUNDLESS), I32) for axis in box.axes)
@@ -220,7 +231,18 @@ def _replace(access: ir.Access, box: _Box, affine: Affine, edits: Edits) -> None
     else:
         assert isinstance(access, ir.Store | ir.Atomic)
         value = _rearranged(b, access.value, in_tile, own, shape)
-        b.add(ir.StoreBox(base, extents, strides, origin, value, "add" if access.results else None, inferred=True))
+        b.add(
+            ir.StoreBox(
+                base,
+                extents,
+                strides,
+                origin,
+                value,
+                "add" if access.results else None,
+                inferred=True,
+                revisits=revisits,
+            )
+        )
         edits.replace(access, *[access.value] * len(access.results))
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from headrace import ir
 from headrace.analysis import Guards, LaunchExpressions, Uses
 from headrace.ir import Block, Builder, Effect, Kernel, Remarks, Value
-from headrace.ir.plan import Within
+from headrace.ir.plan import PROGRAMS, Within
 
-_PROGRAMS = Within(("mul", "i64", ("grid", 0), ("mul", "i64", ("grid", 1), ("grid", 2))), 0, 1 << 30)
+_PROGRAMS = Within(PROGRAMS, 0, 1 << 30)
 
 
 def make_persistent(kernel: Kernel, guards: Guards, remarks: Remarks) -> bool:

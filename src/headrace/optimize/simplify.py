@@ -13,7 +13,7 @@ from headrace.optimize.folding import fold
 
 
 def simplify(kernel: Kernel) -> None:
-    """Ignores schedules, so it must not run between making one and expanding it."""
+    """A loop that has a schedule is left as it is."""
     _Simplifier().region(kernel.body, is_loop=False)
     remove_dead_code(kernel)
 
@@ -104,6 +104,9 @@ class _Simplifier(Builder):
         return [first if first is second else result for result, (first, second) in zip(op.results, pairs, strict=True)]
 
     def _loop(self, op: ir.For) -> Sequence[Value]:
+        if any(inner.placement for inner in op.body.ops):
+            op.body.substitute(self._replaced)
+            return self._append(op, len(self._scopes) - 1)
         start, stop, step = (constant_of(bound) for bound in (op.start, op.stop, op.step))
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
             trips = len(range(start, stop, step)[:2]) if step else 0

@@ -27,3 +27,4 @@ from headrace.pipeline.stores import make_stores_asynchronous
 from headrace.pipeline.stream import stream_loops
 from headrace.pipeline.teams import split_into_teams
 from headrace.pipeline.waits import wait_for_dots
+from headrace.pipeline.warp_stores import store_by_warps

@@ -11,13 +11,13 @@ from math import prod
 
 from headrace import ir
 from headrace.analysis import Guards, Uses
+from headrace.analysis.launch import unproved
 from headrace.ir import CopyBoxIn, Edits, For, Kernel, Op, Remarks, Value
-from headrace.ir.plan import Within
+from headrace.ir.plan import PROGRAMS, Within
 from headrace.pipeline.maps import TensorMaps
 
-_EVEN = Within(
-    ("rem", "i64", ("mul", "i64", ("grid", 0), ("mul", "i64", ("grid", 1), ("grid", 2))), ("constant", 2)), 0, 0
-)
+_EVEN = Within(("rem", "i64", PROGRAMS, ("constant", 2)), 0, 0)
+_LINE = 128  # bytes
 _SMALLEST = 16384  # bytes; a smaller tile is not worth keeping two blocks in step for
 
 
@@ -25,7 +25,9 @@ def multicast_loads(kernel: Kernel, maps: TensorMaps, guards: Guards, remarks: R
     """Runs on a kernel that has been split into teams. Gives whether blocks must be launched in pairs."""
     uses, edits = Uses(kernel.body), Edits(kernel.body)
     recipes = {copy: recipe for copy in kernel.find(CopyBoxIn) if (recipe := _recipe(copy, uses)) is not None}
-    if not recipes or kernel.find(ir.Mma) or not guards.assume(_EVEN):  # a commit frees a slot in its own block only
+    if not recipes or kernel.find(ir.Mma):  # a commit frees a slot in its own block only
+        return False
+    if not _rows_straddle_lines(kernel, maps, guards) or not guards.assume(_EVEN):
         return False
     for copy, (program, ops) in recipes.items():
         b = edits.before(copy)
@@ -52,6 +54,20 @@ def multicast_loads(kernel: Kernel, maps: TensorMaps, guards: Guards, remarks: R
         team.paired = True
     edits.apply()
     return True
+
+
+def _rows_straddle_lines(kernel: Kernel, maps: TensorMaps, guards: Guards) -> bool:
+    """Then each row costs the L2 cache two requests, and it becomes the limit. Otherwise pairing costs more than it
+    saves. Lines are assumed to be whole until a launch shows that they are not."""
+    loaded = [maps.on_host[copy.map.op.index] for copy in kernel.find(CopyBoxIn) if isinstance(copy.map.op, ir.HostMap)]
+    whole = [
+        Within(("rem", "i64", stride, ("constant", _LINE // ir.dtype_named(entry.dtype).itemsize)), 0, 0)
+        for entry in loaded
+        for stride, side in zip(entry.strides[:-1], entry.box, strict=False)
+        if side > 1 and entry.swizzle == _LINE
+    ]
+    needed = unproved(whole)
+    return needed is None or not guards.assume(*needed)
 
 
 def _recipe(copy: CopyBoxIn, uses: Uses) -> tuple[Value, list[Op]] | None:

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from math import prod
 
 from headrace import ir
-from headrace.analysis import Uses
+from headrace.analysis import Guards, Uses
 from headrace.ir import Kernel, Remarks, Team
+from headrace.ir.plan import PROGRAMS, Within
 from headrace.pipeline.producer import partition_of
 from headrace.targets import Target
 
 _GRAIN = 8  # registers are handed out in eights
 _MOST_RESIDENT = 3
+_CROWD = 200  # programs; with fewer, most multiprocessors would have one block anyway
 _SLICES = 16384  # bytes
 
 
@@ -76,7 +78,7 @@ def _sums_registers(team: Team, target: Target) -> int:
 
 
 def room_for_two_blocks(
-    kernel: Kernel, warps: int, stages_of: Callable[[ir.For], int], target: Target, remarks: Remarks
+    kernel: Kernel, warps: int, stages_of: Callable[[ir.For], int], target: Target, guards: Guards, remarks: Remarks
 ) -> tuple[int, int] | None:
     """A depth, and bytes to stage stores in, with which a second block would fit beside one that has a lone warpgroup.
 
@@ -84,7 +86,7 @@ def room_for_two_blocks(
     in slices and one stage less, unless the kernel loops over tiles itself: then its grid has one block for each.
     """
     uses = Uses(kernel.body)
-    if warps != 4 or any(uses.loop_depth(dot) > 1 for dot in kernel.find(ir.Dot)):
+    if warps != 4 or not target.warpgroup_dots or any(uses.loop_depth(dot) > 1 for dot in kernel.find(ir.Dot)):
         return None
     sizes: dict[ir.Op | None, int] = defaultdict(int)
     for load in filter(partition_of, kernel.body.walk()):
@@ -96,6 +98,8 @@ def room_for_two_blocks(
         rings = max((sizes[loop] * min(stages_of(loop), stages) for loop in loops), default=0)
         if blocks_that_fit(sizes[None] + rings + min(stored, staging) + 512, target) > 1:
             if stages < deepest:
+                if not guards.assume(Within(PROGRAMS, _CROWD, 1 << 62)):
+                    return None
                 remarks.done(
                     kernel.location, "occupancy", f"{stages} stages, so that two blocks share a multiprocessor"
                 )

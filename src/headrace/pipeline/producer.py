@@ -54,8 +54,12 @@ def choose_producer(
         remarks.missed(loops[0].location, "warp specialisation", reason)
         return
     operands = {_load_behind(value) for dot in dots for value in (dot.a, dot.b)}
-    kept = [op for op in loads if op in operands and op not in inside and isinstance(op, ir.LoadBox)]
-    for load in wanted + [op for op in kept if not judge.obstacle(op)]:
+    # If they can, so do the operands that stay for a whole loop, and whatever else a trip loads for its arithmetic.
+    extra = [
+        op for op in loads if (op in operands and isinstance(op, ir.LoadBox)) or uses.owner.get(uses.block[op]) in busy
+    ]
+    addressing |= uses.closure(value for op in extra for value in op.operands)
+    for load in wanted + [op for op in extra if op not in wanted and op not in addressing and not judge.obstacle(op)]:
         guards.assume(*judge.separations[load])
         load.placement = Placement(0, 0, PRODUCER)
 

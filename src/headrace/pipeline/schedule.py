@@ -39,8 +39,8 @@ class Scheduler:
     def run(self, stages: int) -> None:
         loop = self.loop
         useful = self.graph.upstream(*filter(has_dot, self.ops))
-        wanted = [load for load in self.loads if load in useful or loop.num_stages is not None]
         fed = any(isinstance(op, ir.WaitSignal) for op in self.ops)  # by a producer, so that only scalars may be left
+        wanted = [load for load in self.loads if load in useful or fed or loop.num_stages is not None]
         if not any(load.result.shape or fed for load in wanted):
             if any(load.result.shape for load in self.loads) and not useful:
                 hint = "give the loop its own depth, with tl.range(..., num_stages=3)"

@@ -89,10 +89,12 @@ def _last_before_reuse(store: Op, uses: Uses) -> Op:
 def _overwrites(later: StoreBox, earlier: StoreBox, uses: Uses) -> bool:
     """Whether two stores to one tensor must land in order, which the engine does not promise.
 
-    Plain stores at different origins are taken for different tiles. Reductions of one kind may land in any order.
+    A descriptor's stores at different origins are taken for different tiles. Reductions of one kind may land in any order.
     """
     if later.reduce or earlier.reduce:
         return later.reduce != earlier.reduce
+    if later.revisits or (later is not earlier and (later.inferred or earlier.inferred)):
+        return True
     if later is earlier:
         return uses.outermost_site(later, (later.base, *later.origin)) is not later
     return later.base is earlier.base and later.origin == earlier.origin

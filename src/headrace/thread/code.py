@@ -135,6 +135,7 @@ class Region:
     start: int = 0
     roots: frozenset[int] | None = None
     tensor: bool = False  # columns of tensor memory, which already have their `start`
+    by_warps: bool = False  # each byte is only ever one warp's, so that only its neighbours in time need barriers
     signalled: bool = False  # signals order its accesses, so they need no barriers
     remote: bool = False  # the other blocks of a cluster write it too
 

@@ -21,6 +21,7 @@ RULES = Rules()
 _ELEMENT_CODES = {ir.U32: 2, ir.I32: 3, ir.U64: 4, ir.I64: 5, ir.F16: 6, ir.F32: 7, ir.F64: 9, ir.BF16: 10}
 _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 
+_WARP_SYNC = "bar.warp.sync 0xffffffff;"
 _FENCE = "fence.proxy.async.shared::cta;"
 _WAIT = """{
 \t.reg .pred done;
@@ -85,7 +86,7 @@ def arrive(cx: Lowering, op: ir.Arrive) -> None:
         return
     if op.fence:
         b.asm(_FENCE)
-    b.asm("bar.warp.sync 0xffffffff;")  # one lane speaks for all
+    b.asm(_WARP_SYNC)  # one lane speaks for all
     if op.paired:  # with a `.release.cluster` here, a whole GEMM is slower by two fifths
         (signal,) = b.asm("mapa.shared::cluster.u32 $0, $1, $2;", [signal, b.and_(cx.lane, 1)], [32], kind=Kind.PURE)
     speakers = b.and_(b.compare("lt", U32, cx.lane, 1 + op.paired), when, 1)
@@ -97,9 +98,15 @@ def _boxes(cx: Lowering, op: ir.CopyBoxIn | ir.CopyBoxOut) -> Iterator[tuple[Ope
     b, view = cx.b, cx.views[op.view]
     offsets = view.type.swizzle.plain_offsets(view.type.shape, view.type.dtype.itemsize)
     steps = [[offsets[bit] for bit in axis_bits(op.shape, axis)] for axis in range(len(op.shape))]
+    bands = op.bands if isinstance(op, ir.CopyBoxOut) else ()
+    rows = next((axis for axis, side in enumerate(op.shape) if side > 1), 0)
+    origin = [cx.scalar(at) for at in op.origin]
+    origin[rows] = b.add(origin[rows], cx.linear(bands, cx.warp))
+    start = b.add(view.address, cx.linear([combine(steps[rows], band) for band in bands], cx.warp))
     for corner in product(*(range(0, side, box) for side, box in zip(op.shape, op.box, strict=True))):
-        coordinates = [b.register(b.add(cx.scalar(at), step), 32) for at, step in zip(op.origin, corner, strict=True)]
-        yield b.add(view.address, sum(map(combine, steps, corner))), [*reversed(coordinates)]
+        if not corner[rows] & sum(bands):
+            coordinates = [b.register(b.add(at, step), 32) for at, step in zip(origin, corner, strict=True)]
+            yield b.add(start, sum(map(combine, steps, corner))), [*reversed(coordinates)]
 
 
 def _coordinates(first: int, rank: int) -> str:
@@ -127,7 +134,9 @@ def copy_box_in(cx: Lowering, op: ir.CopyBoxIn) -> None:
 @RULES.rule(ir.CopyBoxOut)
 def copy_box_out(cx: Lowering, op: ir.CopyBoxOut) -> None:
     cx.b.touch(cx.views[op.view].region, Use.ENGINE_READ)
-    rank, issuer = len(op.shape), _issuer(cx)
+    if op.bands:
+        cx.b.asm(f"{_FENCE}\n\t{_WARP_SYNC}")
+    rank, issuer = len(op.shape), elected(cx) if op.bands else _issuer(cx)
     verb, kind = ("cp.reduce", f".{op.reduce}") if op.reduce else ("cp", "")
     opcode = f"{verb}.async.bulk.tensor.{rank}d.global.shared::cta{kind}.bulk_group"
     if op.rows:
@@ -142,6 +151,8 @@ def copy_box_out(cx: Lowering, op: ir.CopyBoxOut) -> None:
 @RULES.rule(ir.WaitStores)
 def wait_stores(cx: Lowering, op: ir.WaitStores) -> None:
     cx.b.asm(f"cp.async.bulk.wait_group{'' if op.written else '.read'} {op.pending};")
+    if any(cx.views[buffer].region.by_warps for buffer in op.buffers):
+        cx.b.asm(_WARP_SYNC)
     for buffer in op.buffers:
         cx.b.touch(cx.views[buffer].region, Use.READ_DONE)
 
@@ -178,18 +189,25 @@ def build_map(cx: Lowering, op: ir.BuildMap) -> None:
 
     def build() -> None:
         b.store_shared(b.add(draft, b.shl(cx.lane, 2)), [0], 32)
-        b.asm("bar.warp.sync 0xffffffff;")
+        b.asm(_WARP_SYNC)
         writer = b.compare("eq", U32, cx.lane, 0)
         for name, operands, value in fields:
             b.asm(f"tensormap.replace.tile.{name}.shared::cta.b1024.{operands};", [draft, value], when=writer)
-        b.asm("bar.warp.sync 0xffffffff;")
+        b.asm(_WARP_SYNC)
         publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
         b.asm(f"{publish} [$0], [$1], 128;", [address, draft])
+
+    def acquire() -> None:
         b.asm("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", [address])
         # ptxas does not make the fence wait for the engine to drop its cached copy; an empty group does.
         b.asm("cp.async.bulk.commit_group;")
         b.asm("cp.async.bulk.wait_group.read 0;")
 
     b.touch(region, Use.WRITE, "the first warp")
+    if op.for_all_warps:
+        b.barrier()  # all have waited for the stores that used the last map
     b.branch(first_warp(cx, op.when), build)
+    if op.for_all_warps:
+        b.barrier()
+    b.branch(1 if op.for_all_warps else first_warp(cx, op.when), acquire)
     cx[op.result] = [address]

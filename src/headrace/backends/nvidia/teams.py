@@ -36,6 +36,9 @@ def team(cx: Lowering, op: ir.Team) -> None:
         b.asm("ret;")
 
     if not op.first_warp:
+        for index in dict.fromkeys(host.index for host in cx.kernel.find(ir.HostMap)):  # while signals are initialised
+            address = b.special("tensor_map", index, 64)
+            b.asm("prefetch.tensormap [$0];", [address], when=b.compare("eq", U32, cx.thread, cx.target.lanes))
         b.emit("barrier", detail="shared")  # every team sees the signals initialised
         if op.paired:
             b.asm("fence.mbarrier_init.release.cluster;\n\t" + _PAIR_BARRIER)
