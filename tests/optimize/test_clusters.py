@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import blank, check, source_line, tile, whole
+from compiling import blank, check, compiled, source_line, tile, whole
 
 import headrace as triton
 import headrace.language as tl
@@ -73,6 +73,13 @@ def test_a_dot_is_cut_along_its_longer_side_and_each_block_fills_its_own_rings(m
     assert code.rings == [3, 3]
     assert not cluster_barriers(code)
     assert code.assemble().notes == ()
+
+
+def test_each_block_has_its_own_tensor_memory():
+    args = whole(3, 256, 32), whole(3, 32, 32), blank(256, 32), 3
+    code = check(matmul, *args, M=256, N=32, DESCRIBED=True, chip="sm_100", num_ctas=2)
+
+    assert code.plan.cluster == 2 and code.instructions(r"tcgen05\.mma")
 
 
 @triton.jit
@@ -216,6 +223,18 @@ def test_what_cannot_be_cut_is_computed_by_every_block_and_remarked_on():
 
     assert "scan" in remark.message
     assert (shapes(code, ir.Scan), shapes(code, ir.Store)) == ({(512,)}, {(128,)})
+
+
+@triton.jit
+def long_prefix_sums(x):
+    tl.store(x + tl.arange(0, 32768), tl.cumsum(tl.load(x + tl.arange(0, 32768)), 0))
+
+
+def test_a_cluster_that_needs_too_much_shared_memory_is_given_up():
+    code = compiled(long_prefix_sums, whole(1, dtype="int64"), num_ctas=2, num_warps=32, num_stages=1)
+
+    assert code.plan.cluster == 1
+    assert "does not fit" in code.missed("cluster")[0].message
 
 
 @triton.jit

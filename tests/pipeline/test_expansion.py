@@ -8,7 +8,7 @@ from headrace import ir
 from headrace.ir.text import parse_kernel, print_kernel
 from headrace.ir.verify import verify
 from headrace.pipeline import expand_loops
-from headrace.pipeline.body import Dependences, name_yields
+from headrace.pipeline.body import Dependences, name_yields, verify_schedule
 
 both_forms = pytest.mark.parametrize("peel", [False, True], ids=["predicated", "peeled"])
 
@@ -182,6 +182,53 @@ def test_the_compiler_honours_a_schedule_that_is_already_there(chip):
     assert code.rings == [2]
 
 
+@on_both_chips
+def test_the_passes_before_expansion_keep_a_schedule_whole(chip):
+    for bounds in RANGES[:9]:
+        check(EVERY_EFFECT, *arguments(bounds), chip=chip, num_warps=1)
+
+
+# The tile is used at stage 1, and a warpgroup reads it two stages later. The narrow one has no alignment.
+LATE_READER = """
+kernel k(%a: *fp16, %narrow: *fp16, %out: *fp32, %n: i32) {
+  promise %a, multiple_of, (16)
+  %zero = constant 0, i32
+  %one = constant 1, i32
+  %size = constant 4096, i32
+  %flat = arange 0, 4096
+  %steps = reshape %flat, (64, 64)
+  %start = constant 1.0, fp32, shape=(64, 64)
+  %sum, %top = for %zero, %n, %one, (%start, %start) body(%i: i32, %acc: fp32[64, 64], %most: fp32[64, 64]) {
+    %moved = binary mul, %i, %size @ stage=0, cluster=2
+    %moves = broadcast %moved, (64, 64) @ stage=0, cluster=2
+    %at = binary add, %moves, %steps @ stage=0, cluster=2
+    %as = broadcast %a, (64, 64) @ stage=0, cluster=2
+    %from = offset %as, %at @ stage=0, cluster=2
+    %tile = load %from @ stage=0, cluster=2
+    %narrows = broadcast %narrow, (64, 64) @ stage=0, cluster=2
+    %also = offset %narrows, %at @ stage=0, cluster=2
+    %other = load %also @ stage=0, cluster=2
+    %wide = cast %tile, fp32 @ stage=1, cluster=1
+    %greater = binary max, %most, %wide @ stage=1, cluster=1
+    %more = dot %other, %tile, %acc @ stage=3, cluster=0
+    yield %more, %greater
+  }
+  %both = binary add, %sum, %top
+  %outs = broadcast %out, (64, 64)
+  %to = offset %outs, %steps
+  store %to, %both
+}
+"""
+
+
+def test_a_ring_is_sized_by_its_last_reader_and_a_long_trip_in_registers_is_remarked_on():
+    for n in (2, 6):
+        code = check(LATE_READER, whole(n, 4096), whole(n, 4096, seed=1), blank(4096), n)
+
+    assert code.rings == [4]
+    assert "across 3 stages" in code.missed("asynchronous copy")[0].message
+
+
 # Fibonacci's rule, a value handed down over three iterations, and one that never changes.
 CARRIED = """
 kernel k(%x: *i32, %out: *i32, %n: i32) {
@@ -243,6 +290,19 @@ def test_any_schedule_is_either_refused_or_right_for_values_carried_over_several
         for args, results in zip(cases, wanted, strict=True):
             assert_same(interpreted(kernel, *args), results)
     assert accepted >= 20
+
+
+def test_any_legal_schedule_survives_the_whole_compiler():
+    rng, accepted = np.random.default_rng(1), 0
+    for _ in range(60):
+        kernel = randomly_scheduled(rng)
+        try:
+            verify_schedule(kernel.find(ir.For)[0])
+        except ir.InvalidIR:
+            continue
+        accepted += 1
+        check(kernel, whole(6, dtype="int32", high=9), blank(7, dtype="int32"), 6, num_warps=1)
+    assert accepted >= 10
 
 
 @both_forms
