@@ -156,6 +156,7 @@ class LoadBox(BoxAccess):
     rows: Value | None = None
     when: Value | None = None
     inferred: bool = False
+    eviction: Eviction | None = None
 
     def infer(self) -> Iterable[Type]:
         return (self.box(self.shape),)
@@ -174,6 +175,7 @@ class StoreBox(BoxAccess):
     rows: Value | None = None
     inferred: bool = False
     revisits: bool = False  # whether it may write what an earlier trip wrote, in a box at another origin
+    eviction: Eviction | None = None
 
     def infer(self) -> Iterable[Type]:
         self.require(self.box(self.value.shape) == self.value.type, "needs values of the tensor's type")

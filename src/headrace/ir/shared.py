@@ -281,6 +281,7 @@ class CopyBoxIn(Op):
     when: Value | None = None
     rows: Value | None = None  # as in `load_box`
     common: Value | None = None
+    eviction: Eviction | None = None
 
 
 @op("copy_box_out", Effect.WRITES | Effect.SHARED)
@@ -296,6 +297,7 @@ class CopyBoxOut(Op):
     reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None
     rows: Value | None = None  # as in `store_box`
     bands: tuple[int, ...] = ()  # if each warp copies its own rows: how many each bit of its number skips
+    eviction: Eviction | None = None
 
 
 @op("wait_stores", Effect.SHARED)

@@ -224,7 +224,7 @@ def _replace(access: ir.Access, box: _Box, revisits: bool, affine: Affine, edits
     shape, own = tuple(axis.side for axis in box.axes), [axis for axis in box.axes if axis.of_tile is not None]
     in_tile = sorted(own, key=lambda axis: axis.of_tile or 0)
     if isinstance(access, ir.Load):
-        tile = b(ir.LoadBox(base, extents, strides, origin, shape, inferred=True))
+        tile = b(ir.LoadBox(base, extents, strides, origin, shape, inferred=True, eviction=access.eviction))
         tile = _rearranged(b, tile, own, in_tile, access.pointer.shape)
         tile.name = access.result.name
         edits.replace(access, tile)
@@ -241,6 +241,7 @@ def _replace(access: ir.Access, box: _Box, revisits: bool, affine: Affine, edits
                 "add" if access.results else None,
                 inferred=True,
                 revisits=revisits,
+                eviction=access.eviction if isinstance(access, ir.Store) else None,
             )
         )
         edits.replace(access, *[access.value] * len(access.results))

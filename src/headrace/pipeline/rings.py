@@ -188,11 +188,8 @@ class _RingBuilder:
             address = self.maps.address(load, boxing, in_flight)
             b = self.edits.before(load)
             view = b(ir.Slot(buffer, insert))
-            b.add(
-                ir.CopyBoxIn(
-                    view, address, load.origin, signals, insert, load.shape, boxing.box, load.base, when, load.rows
-                )
-            )
+            copy = ir.CopyBoxIn(view, address, load.origin, signals, insert, load.shape, boxing.box, load.base, when)
+            b.add(copy.changed(rows=load.rows, eviction=load.eviction))
         b = self.edits.after(wait_after) if wait_after else self.edits.before(first.first_use)
         extract, phase = b.add(ir.Advance(top(ir.Counter(first.depth)), when)).results
         b.add(ir.WaitSignal(signals, extract, phase, buffers, when))

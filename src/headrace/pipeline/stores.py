@@ -60,7 +60,8 @@ def make_stores_asynchronous(
             view = b(ir.Slot(staging.ring, b.add(ir.Advance(staging.counter)).results[0]))
             b.add(ir.WriteShared(view, tile, part))
             origin = (*store.origin[:-1], b.binary("add", store.origin[-1], part * piece[-1]))
-            b.add(ir.CopyBoxOut(view, address, origin, piece, boxing.box, store.base, store.reduce, store.rows))
+            copy = ir.CopyBoxOut(view, address, origin, piece, boxing.box, store.base, store.reduce, store.rows)
+            b.add(copy.changed(eviction=store.eviction))
         edits.replace(store)
         slices = f"in {shape[-1] // piece[-1]} slices " if piece != shape else ""
         remarks.done(store.location, "bulk store", f"{slices}through {staging.slots} staging buffers")

@@ -227,11 +227,8 @@ class _Splitter:
             b.location, load, view = crossing.source.location, crossing.source, b(ir.Slot(ring, slot))
             if isinstance(load, ir.LoadBox) and crossing.copied:
                 box, address = Boxing.of(load.shape, crossing.buffer, load.rows).box, addresses[boxes.index(load)]
-                b.add(
-                    ir.CopyBoxIn(
-                        view, address, load.origin, channel.full, slot, load.shape, box, load.base, when, load.rows
-                    )
-                )
+                copy = ir.CopyBoxIn(view, address, load.origin, channel.full, slot, load.shape, box, load.base, when)
+                b.add(copy.changed(rows=load.rows, eviction=load.eviction))
             elif isinstance(load, ir.Load) and crossing.copied:
                 b.add(ir.CopyAsync(view, load.pointer, load.mask, None, load.eviction, load.vector))
             else:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from headrace import ir
-from headrace.backends.nvidia.memory import vector_operand
+from headrace.backends.nvidia.memory import cache_policy, vector_operand
 from headrace.backends.nvidia.rows import copy_rows
 from headrace.ir import U32, Value
 from headrace.layout import axis_bits, combine
@@ -87,10 +87,13 @@ def arrive(cx: Lowering, op: ir.Arrive) -> None:
     if op.fence:
         b.asm(_FENCE)
     b.asm(_WARP_SYNC)  # one lane speaks for all
-    if op.paired:  # with a `.release.cluster` here, a whole GEMM is slower by two fifths
-        (signal,) = b.asm("mapa.shared::cluster.u32 $0, $1, $2;", [signal, b.and_(cx.lane, 1)], [32], kind=Kind.PURE)
-    speakers = b.and_(b.compare("lt", U32, cx.lane, 1 + op.paired), when, 1)
-    b.asm(f"mbarrier.arrive.shared::{'cluster' if op.paired else 'cta'}.b64 _, [$0];", [signal], when=speakers)
+    speaker = b.and_(b.compare("eq", U32, cx.lane, 0), when, 1)
+    b.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", [signal], when=speaker)
+    if op.paired:  # second, or the peer could refill, and its readers be counted here before we are
+        (rank,) = b.asm("mov.u32 $0, %cluster_ctarank;", [], [32], kind=Kind.PURE)
+        (theirs,) = b.asm("mapa.shared::cluster.u32 $0, $1, $2;", [signal, b.xor(rank, 1)], [32], kind=Kind.PURE)
+        # With a `.release.cluster` here, a whole GEMM is slower by two fifths.
+        b.asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", [theirs], when=speaker)
 
 
 def _boxes(cx: Lowering, op: ir.CopyBoxIn | ir.CopyBoxOut) -> Iterator[tuple[Operand, list[Operand]]]:
@@ -113,6 +116,11 @@ def _coordinates(first: int, rank: int) -> str:
     return vector_operand(first, rank) if rank > 1 else f"{{${first}}}"
 
 
+def _hint(cx: Lowering, op: ir.CopyBoxIn | ir.CopyBoxOut, number: int) -> tuple[str, str, list[Operand]]:
+    """The qualifier of a copy's cache policy, its text as operand `number`, and its value."""
+    return (".L2::cache_hint", f", ${number}", [cache_policy(cx.b, op.eviction)]) if op.eviction else ("", "", [])
+
+
 @RULES.rule(ir.CopyBoxIn)
 def copy_box_in(cx: Lowering, op: ir.CopyBoxIn) -> None:
     cx.b.touch(cx.views[op.view].region, Use.ENGINE_WRITE)
@@ -123,12 +131,13 @@ def copy_box_in(cx: Lowering, op: ir.CopyBoxIn) -> None:
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     b, common = cx.b, cx.scalar(op.common) if op.common else 0
     operands, both = f"[$0], [$1, {_coordinates(4, rank)}], [$2]", b.register(3, 16)
+    hint, last, policy = _hint(cx, op, 4 + rank)
     for number, (place, coordinates) in enumerate(_boxes(cx, op)):
-        args = [place, cx.scalar(op.map), signal, both if op.common else 0, *coordinates]
-        b.asm(f"{opcode} {operands};", args, when=b.and_(issuer, b.not_(common), 1))
+        args = [place, cx.scalar(op.map), signal, both if op.common else 0, *coordinates, *policy]
+        b.asm(f"{opcode}{hint} {operands}{last};", args, when=b.and_(issuer, b.not_(common), 1))
         if op.common:
             mine = b.compare("eq", U32, b.and_(b.special("block_id", 0), 1), number % 2)
-            b.asm(f"{opcode}.multicast::cluster {operands}, $3;", args, when=b.all_of(issuer, common, mine))
+            b.asm(f"{opcode}.multicast::cluster{hint} {operands}, $3{last};", args, when=b.all_of(issuer, common, mine))
 
 
 @RULES.rule(ir.CopyBoxOut)
@@ -141,10 +150,10 @@ def copy_box_out(cx: Lowering, op: ir.CopyBoxOut) -> None:
     opcode = f"{verb}.async.bulk.tensor.{rank}d.global.shared::cta{kind}.bulk_group"
     if op.rows:
         cx.b.branch(first_warp(cx), lambda: copy_rows(cx, op, issuer, None))
+    hint, last, policy = _hint(cx, op, 2 + rank)
     for place, coordinates in () if op.rows else _boxes(cx, op):
-        cx.b.asm(
-            f"{opcode} [$1, {_coordinates(2, rank)}], [$0];", [place, cx.scalar(op.map), *coordinates], when=issuer
-        )
+        text = f"{opcode}{hint} [$1, {_coordinates(2, rank)}], [$0]{last};"
+        cx.b.asm(text, [place, cx.scalar(op.map), *coordinates, *policy], when=issuer)
     cx.b.asm("cp.async.bulk.commit_group;", when=issuer)
 
 
