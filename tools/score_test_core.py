@@ -195,12 +195,11 @@ def pytest_sessionstart(session):
         torch.cuda.get_device_capability = lambda device=None: (9, 0)
         torch.cuda.device = lambda index: contextlib.nullcontext()
         torch.cuda.get_device_name = lambda device=None: "H100"
+    if on_cpu and ours:
+        h100 = types.SimpleNamespace(backend="cuda", arch=90, warp_size=32)
+        triton.runtime.driver.active.get_current_target = lambda: h100
     load_helper("triton.tools.mxfp")
     helpers = load_helper("triton._internal_testing")
-    if on_cpu:
-        helpers.get_current_target = lambda: types.SimpleNamespace(backend="cuda", arch=90, warp_size=32)
-    if on_cpu or ours:
-        helpers.supports_tma, helpers.requires_tma = lambda **_: True, pytest.mark.skipif(False, reason="")
     if ours:
         groups = [group for group in vars(triton.knobs).values() if hasattr(type(group), "reset")]
         helpers._fresh_knobs_impl = lambda **_: (lambda: triton.knobs, lambda: [group.reset() for group in groups])

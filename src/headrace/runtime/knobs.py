@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
@@ -127,6 +128,17 @@ class _Nvidia(_Group):
     """Programs assign Triton's paths to its tools here. Headrace finds its own."""
 
     libdevice_path: str | None = None
+
+    @property
+    def ptxas(self) -> SimpleNamespace:
+        """The assembler's `path`, and its `version`, such as "13.0"."""
+        from headrace.backends.nvidia import assembler
+
+        return SimpleNamespace(path=str(assembler.find_ptxas()), version=assembler.release())
+
+    @ptxas.setter
+    def ptxas(self, path: object) -> None:
+        pass
 
 
 runtime, cache, compilation = _Runtime(), _Cache(), _Compilation()

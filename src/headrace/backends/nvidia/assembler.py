@@ -33,6 +33,14 @@ def find_ptxas() -> Path:
     raise AssemblerError("found no ptxas: run `pip install nvidia-cuda-nvcc`, or put CUDA's bin folder on the PATH")
 
 
+def release() -> str:
+    """The CUDA release that the assembler belongs to, such as "13.0"."""
+    banner = subprocess.run([find_ptxas(), "--version"], capture_output=True, text=True).stdout
+    if not (found := re.search(r"release (\d+\.\d+)", banner)):
+        raise AssemblerError(f"{find_ptxas()} does not say which release it is")
+    return found[1]
+
+
 def identity() -> str:
     """Text that changes whenever the assembler does, found without running it."""
     path = find_ptxas().resolve()
