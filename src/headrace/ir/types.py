@@ -132,7 +132,7 @@ class TensorBuffer:
 
     @property
     def slot_columns(self) -> int:
-        return max(4, *(place // 2 for place in self.offsets.values() if place < 4 << 16))
+        return max([4, *(place // 2 for place in self.offsets.values() if place < 4 << 16)])
 
     @property
     def columns(self) -> int:

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from headrace import ir
 from headrace.analysis import Uses
 from headrace.ir import Builder, Dot, For, Kernel, Op, Value
+from headrace.optimize.dead import remove_dead_code
 
 
 def restart_accumulators(kernel: Kernel) -> None:
     """A reset gets a branch of its own, apart from what reads the sums. A reset to zero needs not even that."""
     if any(_is_tensor_dot(dot) for dot in kernel.find(Dot)):
         _separate_resets(kernel)
+        remove_dead_code(kernel)
         for loop in kernel.find(For):
             _overwrite_zeros(loop, Uses(kernel.body))
 

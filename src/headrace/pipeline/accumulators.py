@@ -217,7 +217,9 @@ class _Mover:
                 head.placement = places[family][0]
                 self.arrived(head, family, region.args[i - len(op.results)])
             self.block(region)
-            region.ops[:0] = head.ops
+            for read in head.ops:
+                at = next((i for i, other in enumerate(region.ops) if other.placement == read.placement), 0)
+                region.ops.insert(at if read.placement else 0, read)
             tail = Builder(region.ops, like=op)
             for i, family in passed:
                 tail.placement = places[family][1]
