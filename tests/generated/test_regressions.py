@@ -26,3 +26,46 @@ def test_a_box_store_stops_exactly_at_the_end_of_a_row(compiled, width):
     if known.target.bulk_copies:
         assert "cp.async.bulk.tensor" in loaded.asm["ptx"]
         assert width % 8 or "cp.async.bulk.tensor" in known.asm["ptx"]
+
+
+@triton.jit
+def tile(rows: tl.constexpr, columns: tl.constexpr):
+    return tl.arange(0, rows)[:, None] * columns + tl.arange(0, columns)[None, :]
+
+
+@triton.jit
+def attend_and_look_across_rows(Q, K, V, Out, n, EARLY: tl.constexpr):
+    q = tl.load(Q + tile(128, 32))
+    acc = tl.zeros((128, 32), tl.float32)
+    other = tl.zeros((128, 32), tl.float32)
+    for i in range(n):
+        scores = tl.dot(q, tl.trans(tl.load(K + i * 1024 + tile(32, 32))))
+        if EARLY:
+            other = tl.sum(other, 0)[None, :] % 3 + q
+        acc = tl.dot(tl.abs(scores).to(tl.float16), tl.load(V + i * 1024 + tile(32, 32)), acc)
+        if not EARLY and i % 2 == 1:
+            tl.store(Out + tile(128, 32), tl.sum(other, 0)[None, :] + q)
+            other = q.to(tl.float32)
+    tl.store(Out + 4096 + tile(128, 32), acc + other)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_warpgroup_passes_its_turn_before_it_meets_the_other(compiled, early):
+    keys = Matrix("float16", 128, 32, 32)
+    arguments = {"Q": keys, "K": keys, "V": keys, "Out": Matrix("float32", 256, 32, 32), "n": 4, "EARLY": early}
+    compare(attend_and_look_across_rows, (1,), compiled, {"num_warps": 8}, **arguments)
+
+
+@triton.jit
+def transposing_walk(A, B, Out, n):
+    at = A + tile(64, 64)
+    acc = tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        acc = tl.dot(tl.load(at), tl.load(B + i * 4096 + tile(64, 64)), acc)
+        at = tl.trans(at) + 4096
+    tl.store(Out + tile(64, 64), acc)
+
+
+def test_pointers_that_are_transposed_on_each_trip_are_no_box(compiled):
+    tiles = Matrix("float16", 192, 64, 64)
+    compare(transposing_walk, (1,), compiled, {}, A=tiles, B=tiles, Out=Matrix("float32", 64, 64, 64), n=3)

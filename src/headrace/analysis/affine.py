@@ -256,6 +256,8 @@ def _viewed(view: ir.Broadcast | ir.Reshape | ir.Permute, polynomial: Polynomial
     """The same polynomial in the coordinates of a view's result."""
     new_axis = {axis: axis for axis in range(len(view.source.shape))}
     if isinstance(view, ir.Permute):
+        if any(isinstance(atom, Value) and atom.shape for atom in polynomial.atoms):
+            raise NotAffine("a tile that its loop carries is transposed")
         new_axis = {old: new for new, old in enumerate(view.order)}
     elif isinstance(view, ir.Reshape):
         old, new = ({axis: side for axis, side in enumerate(v.shape) if side > 1} for v in (view.source, view.result))

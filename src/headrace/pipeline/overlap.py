@@ -12,7 +12,7 @@ from math import prod
 from headrace import ir
 from headrace.analysis import Uses
 from headrace.analysis.uses import needed_by
-from headrace.ir import Builder, Dot, For, Kernel, Op, Placement, Remarks
+from headrace.ir import Builder, Dot, Effect, For, Kernel, Op, Placement, Remarks
 from headrace.pipeline.body import is_scheduled, name_yields
 from headrace.pipeline.producer import partition_of
 
@@ -124,7 +124,7 @@ def take_turns(kernel: Kernel) -> None:
             ops, loop.body.ops, holding = loop.body.ops, [], False
             b = Builder(loop.body.ops, like=loop)
             for op in ops:
-                if holding != (_is_asynchronous(op) or (holding and not isinstance(op, ir.WaitDots))):
+                if holding != (_is_asynchronous(op) or (holding and not _ends_turn(op))):
                     holding = not holding
                     b.add(ir.Turn("take" if holding else "pass"))
                 loop.body.ops.append(op)
@@ -138,6 +138,14 @@ def _alternates(loop: For) -> bool:
     ops = loop.body.ops
     sizes = [prod(op.result.shape) for op in ops if _is_asynchronous(op)]
     special = sum(prod(op.result.shape) for op in ops if isinstance(op, ir.Unary | ir.Extern))
-    return (
-        len(sizes) > 1 and special >= min(sizes) and not any(isinstance(op, ir.WriteShared | ir.Convert) for op in ops)
-    )
+    # A dot that reads what the team itself put in shared memory needs a barrier, which would come inside its turn.
+    fills = any(isinstance(op, ir.WriteShared | ir.Convert | ir.CopyAsync | ir.CopyBoxIn) for op in loop.body.walk())
+    return len(sizes) > 1 and special >= min(sizes) and not fills
+
+
+def _ends_turn(op: Op) -> bool:
+    """A turn is not held across anything that may need a barrier, as the other warpgroup would never get there."""
+    if isinstance(op, ir.WaitDots | ir.Combining | ir.Gather | ir.Histogram):
+        return True
+    inner = (inner for region in op.regions for inner in region.ops)
+    return bool(op.effects & (Effect.READS | Effect.WRITES | Effect.ORDERS)) or any(map(_ends_turn, inner))

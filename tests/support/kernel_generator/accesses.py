@@ -116,10 +116,13 @@ class Accesses(Writer):
         memory = Matrix(type.name, slots * self.programs, size, size)
         source = self.parameter(memory, "Z")
         target = self.pick(None, Alias(source), Alias(source, size), memory)
+        read, written = (self.pick("0", loop.trip, f"{loop.trip} + 1", f"{loop.trip} // 2") for _ in range(2))
+        if isinstance(target, Alias) and not barriers:  # across arguments, only a load waits for a store
+            read, written = self.pick(loop.trip, f"{loop.trip} // 2"), f"{loop.trip} + {int(not target.offset)}"
         target = self.parameter(target, "Z") if target else source
 
-        def access(base, verb, *value):
-            slot = f"(pid * {slots} + {self.pick('0', loop.trip, f'{loop.trip} + 1', f'{loop.trip} // 2')})"
+        def access(base, slot, verb, *value):
+            slot = f"(pid * {slots} + {slot})"
             if len(shape) == 2 and self.can_describe(shape, type):
                 extents = [(memory.rows - (base != source)) * shape[0], shape[1]]
                 with self.before(self.loops[0]):
@@ -132,9 +135,9 @@ class Accesses(Writer):
 
         def write_back():
             value = self.cast(self.combined(tile, self.tile(shape, type)), type, SMALL)
-            self.emit(*barriers, access(target, "store", value.text), *barriers)
+            self.emit(*barriers, access(target, written, "store", value.text), *barriers)
 
-        tile = self.define(access(source, "load"), shape, type, SMALL)
+        tile = self.define(access(source, read, "load"), shape, type, SMALL)
         self.scopes[-1].closing.append(write_back)
         return tile
 
