@@ -61,7 +61,7 @@ class MockDriver:
             return binary
 
         monkeypatch.setattr(code, "cached_binary", remember)
-        monkeypatch.setattr(cuda, "_torch_on_gpu", lambda: None)
+        monkeypatch.setattr(cuda, "torch_on_gpu", lambda: None)
         driver = cuda.Driver(self)
         monkeypatch.setattr(cuda, "_probe", lambda: driver)
         dispatch.forget_launchers()

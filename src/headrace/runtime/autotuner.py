@@ -128,9 +128,9 @@ class Autotuner(KernelInterface[Any]):
         try:
             config = self.configs[0]
             if len(self.configs) > 1:
-                given = named | {name: value for name, value in kwargs.items() if name in self.arg_names}
+                given = named | kwargs
                 dtypes = [_dtype_name(value.dtype) for value in given.values() if hasattr(value, "dtype")]
-                key = (*[given[name] for name in self.keys if name in given], *dtypes)
+                key = (*[given[name] for name in self.keys if name in given and name in self.arg_names], *dtypes)
                 if key not in self.cache:
                     self._tune(key, args, kwargs)
                 config = self.cache[key]

@@ -115,7 +115,7 @@ class Driver:
 
     def current_index(self) -> int:
         """The device that the caller has chosen, through PyTorch if that is in use."""
-        if torch := _torch_on_gpu():
+        if torch := torch_on_gpu():
             return torch._C._cuda_getDevice()
         handle = c_int()
         if self.attempt("cuCtxGetDevice", byref(handle)):
@@ -268,7 +268,7 @@ def launch_attributes(cooperative: bool, dependent: bool) -> tuple[ctypes.Array[
     return ctypes.create_string_buffer(b"".join(struct.pack(ATTRIBUTE_FORMAT, name, 1) for name in names)), len(names)
 
 
-def _torch_on_gpu() -> Any:
+def torch_on_gpu() -> Any:
     torch = sys.modules.get("torch")
     return torch if hasattr(getattr(torch, "_C", None), "_cuda_getCurrentRawStream") else None
 
@@ -279,7 +279,7 @@ def _default_stream(index: int) -> int:
 
 def stream_finder() -> Callable[[int], int]:
     """A function from a device's index to the caller's current stream on it."""
-    torch = _torch_on_gpu()
+    torch = torch_on_gpu()
     return torch._C._cuda_getCurrentRawStream if torch else _default_stream
 
 

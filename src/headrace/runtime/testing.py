@@ -47,22 +47,31 @@ def do_bench(
     summarize, tensors = _summarizer(quantiles, return_mode), list(grad_to_none or ())
     fn()
     with timing:
-        flush = DeviceArray((FLUSH_BYTES,), "uint8") if cuda.is_available() else None
+        device = cuda.device() if cuda.is_available() else None
+        flush = _flush_buffer() if device else None
 
         def prepare() -> None:
             for tensor in tensors:
                 tensor.grad = None
-            if flush:
+            if flush is not None:
                 flush.zero_()
 
-        measure = flush.device.milliseconds if flush else _wall_milliseconds
-        if flush:
-            flush.device.synchronize()
-        trials, started = 5 if flush else 1, time.perf_counter()
+        measure = device.milliseconds if device else _wall_milliseconds
+        if device:
+            prepare()  # the first call loads a kernel
+            device.synchronize()
+        trials, started = 5 if device else 1, time.perf_counter()
         measure(fn, prepare, trials)
         each = (time.perf_counter() - started) * 1e3 / trials
         discarded, kept = (min(int(budget / each), _MOST_REPEATS) for budget in (warmup, rep))
         return summarize(measure(fn, prepare, discarded + max(kept, 1))[discarded:])
+
+
+def _flush_buffer() -> Any:
+    """From PyTorch if that is in use, since its allocator may be holding all the memory that is free."""
+    if torch := cuda.torch_on_gpu():
+        return torch.empty(FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+    return DeviceArray((FLUSH_BYTES,), "uint8")
 
 
 def do_bench_cudagraph(
