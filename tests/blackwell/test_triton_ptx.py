@@ -52,7 +52,7 @@ def workloads():
         ("gemm/descriptors 4096^3", 0, {}, ["kind::f16", "32x32b"], {}),
         ("gemm/descriptors fp8", 1, {"SPECIALIZE": True, "num_stages": 4}, ["kind::f8f6f4", "setmaxnreg"], {"seed": 1}),
         ("gemm/pointers thin", 0, {}, ["16x32bx2"], {"fences": False}),  # no proxy fence follows its cp.async
-        ("attention/descriptors d128", 1, {}, ["tcgen05.st"], {}),
+        ("attention/descriptors d128", 1, {}, ["+ 0 ], [ %r"], {}),  # a left operand in tensor memory
         ("attention/descriptors d128", 3, {"HOST": True}, ["setmaxnreg"], {}),
     ],
 )

@@ -14,7 +14,7 @@ class Budget:
     staging_bytes: int | None = None  # for one bulk store
     exchange_bytes: int = 32768  # for one change of layout
     specialize: bool = True  # a team's rings are never freed, so that nothing else can use their memory
-    tensor_rings: bool = True  # whether what is in tensor memory may have several buffers
+    tensor_rings: bool = True  # whether sums in tensor memory may have several buffers
     tensor_factors: bool = True  # whether left operands may be there
     tensor_memory: bool = True
     cluster: bool = True  # whether a program may be spread over several blocks, which then need room for exchanges

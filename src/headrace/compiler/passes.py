@@ -109,9 +109,7 @@ def _compile(
     if target.cache_prefetch and options.prefetch:
         optimize.prefetch_loads(kernel, remarks)
     _use_tensor_memory(kernel, budget)
-    if budget.tensor_rings and options.overlap_dots:
-        pipeline.overlap_mmas(kernel, remarks)
-        pipeline.add_tensor_buffers(kernel, remarks)
+    pipeline.overlap_mmas(kernel, budget.tensor_rings and options.overlap_dots, remarks)
     texts["scheduled"] = print_kernel(kernel)
     pipeline.make_stores_asynchronous(kernel, maps, budget.staging_bytes, guards, remarks)
     if not target.streams:

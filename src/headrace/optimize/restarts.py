@@ -17,6 +17,7 @@ def restart_accumulators(kernel: Kernel) -> None:
         remove_dead_code(kernel)
         for loop in kernel.find(For):
             _overwrite_zeros(loop, Uses(kernel.body))
+        remove_dead_code(kernel)
 
 
 def _is_tensor_dot(op: Op | None) -> bool:

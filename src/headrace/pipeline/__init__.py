@@ -13,7 +13,7 @@ from headrace.pipeline.conditional import hoist_conditional_loads
 from headrace.pipeline.counters import promote_counters
 from headrace.pipeline.expand import expand_loops
 from headrace.pipeline.handover import hand_over_tensor_memory, release_by_commits
-from headrace.pipeline.latencies import add_tensor_buffers, overlap_mmas
+from headrace.pipeline.latencies import overlap_mmas
 from headrace.pipeline.maps import TensorMaps
 from headrace.pipeline.multicast import multicast_loads
 from headrace.pipeline.occupancy import room_for_two_blocks, share_registers

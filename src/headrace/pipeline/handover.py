@@ -37,11 +37,11 @@ class _Channel:
 def hand_over_tensor_memory(
     kernel: Kernel, warps: int, rings: bool, depth_of: Callable[[For], int], remarks: Remarks
 ) -> None:
-    """Runs once ops have partitions, and before they are split into teams. Without `rings`, a buffer has one slot."""
+    """Runs once ops have partitions, and before they are split into teams. Without `rings`, sums have one slot."""
     if not kernel.find(Mma):
         return
     uses = Uses(kernel.body)
-    slots = {op.result: _slots(op.result, uses) if rings else 1 for op in kernel.find(ir.AllocTensor)}
+    slots = {op.result: _slots(op.result, rings, uses) for op in kernel.find(ir.AllocTensor)}
     _share_between_loops(kernel, slots, uses)
     for loop in kernel.find(For):
         if depth_of(loop) > 1:
@@ -53,11 +53,11 @@ def _team(op: Op) -> int:
     return partition_of(op) or DEFAULT
 
 
-def _slots(buffer: Value, uses: Uses) -> int:
+def _slots(buffer: Value, rings: bool, uses: Uses) -> int:
     match ir.tensor_buffer_of(buffer).holds, sorted(uses.users[buffer], key=uses.order.__getitem__):
         case "scales", [_, mma] if uses.loop_depth(mma):
             return 2
-        case "sums", [Mma() as mma, ir.ReadTensor() as read] if (repeating := uses.innermost_loop(read)) is not None:
+        case "sums", [Mma() as mma, ir.ReadTensor() as read] if rings and (repeating := uses.innermost_loop(read)):
             loop = uses.innermost_loop(mma)
             if loop is repeating:
                 restarts = isinstance(loop, For) and mma in [found.mma for found in handovers(loop)]

@@ -52,49 +52,65 @@ def _handover(loop: For, mma: ir.Mma) -> Handover | None:
     return Handover(mma, reader, writer) if restarts else None
 
 
-def overlap_mmas(kernel: Kernel, remarks: Remarks) -> None:
-    """In each scheduled loop, hold back by one stage all but the MMAs that have a latency, and what those need."""
-    for loop in kernel.find(For):
-        if not is_scheduled(loop) or not (candidates := handovers(loop)):
-            continue
-        name_yields(loop)
-        graph, early = Dependences(loop), set()
-        for found in candidates:
-            stage, buffers = place_of(found.mma).stage, set(tensor_buffers(found.mma))
-            fills = [op for op in loop.body.ops if isinstance(op, ir.WriteTensor) and op.view in buffers]
-            issue = {found.mma, *fills, *[found.writer] * (found.writer is not None)}
-            needs = graph.upstream(*issue) - issue
-            if place_of(found.reader).stage > stage:
-                continue  # the schedule has seen to it
-            if any(op.all_effects() for op in needs if place_of(op).stage >= stage):
-                remarks.missed(found.mma.location, "overlap", "the next MMA needs what this iteration reads or loads")
-            elif not found.writer or all(not op.effects or tensor_buffers(op) for op in nested(found.writer)):
-                early |= issue | needs
-                remarks.done(found.mma.location, "overlap", "the next MMA runs while this one's sums are read")
-        if early:
-            for op in loop.body.ops:
-                op.placement = replace(place_of(op), stage=place_of(op).stage + (op not in early))
-            normalize_schedule(loop)
-
-
-def add_tensor_buffers(kernel: Kernel, remarks: Remarks) -> None:
+def overlap_mmas(kernel: Kernel, rings_of_sums: bool, remarks: Remarks) -> None:
     """Sums that are read in a later stage get a ring. So do scales, which are written while an MMA runs."""
     if kernel.find(ir.Team) or not kernel.find(ir.Mma):
         return
+    plans = {loop: handovers(loop) if rings_of_sums else [] for loop in kernel.find(For) if is_scheduled(loop)}
+    for loop, candidates in plans.items():
+        late = [found for found in candidates if _read_where_used(loop, found)]
+        if candidates and not late:
+            _hold_back(loop, candidates, remarks)
     rings = _Rings(kernel)
-    for loop in filter(is_scheduled, kernel.find(For)):
+    for loop, candidates in plans.items():
         position = {op: i for i, op in enumerate(trip_order(loop))}
-        for found in handovers(loop):
+        for found in candidates:
             mma, restart = found.mma, found.writer or found.mma
             if (distance := place_of(found.reader).stage - place_of(mma).stage) > 0:
-                restarts_itself = position[restart] > position[mma]
-                slots = distance + (position[restart] < position[found.reader]) + restarts_itself
+                restarts_at_once = position[restart] > position[mma]
+                slots = distance + (position[restart] < position[found.reader]) + restarts_at_once
                 rings.add(mma.acc, slots, restart, found)
                 remarks.done(mma.location, "tensor memory", f"{slots} buffers for the sums")
         for op in loop.body.ops:
             if isinstance(op, ir.WriteTensor) and ir.tensor_buffer_of(op.view).holds == "scales":
                 rings.add(op.view, 2, op)
     rings.edits.apply()
+
+
+def _read_where_used(loop: For, found: Handover) -> bool:
+    """If a schedule already has the users of the sums in a later stage, read them only there."""
+    ops, read = loop.body.ops, found.reader
+    if not isinstance(read, ir.ReadTensor) or read.result in loop.body.yields:
+        return False
+    first = min(
+        (op for op in ops if read.result in op.inputs()), key=lambda op: (place_of(op).stage, place_of(op).cluster)
+    )
+    if place_of(first).stage == place_of(read).stage:
+        return False
+    ops.remove(read)
+    ops.insert(ops.index(first), read)
+    read.placement = first.placement
+    return True
+
+
+def _hold_back(loop: For, candidates: list[Handover], remarks: Remarks) -> None:
+    """Put off by one stage all but the MMAs that have a latency, and what those need."""
+    name_yields(loop)
+    graph, early = Dependences(loop), set()
+    for found in candidates:
+        stage, buffers = place_of(found.mma).stage, set(tensor_buffers(found.mma))
+        fills = [op for op in loop.body.ops if isinstance(op, ir.WriteTensor) and op.view in buffers]
+        issue = {found.mma, *fills, *([found.writer] if found.writer else [])}
+        needs = graph.upstream(*issue) - issue
+        if any(op.all_effects() for op in needs if place_of(op).stage >= stage):
+            remarks.missed(found.mma.location, "overlap", "the next MMA needs what this iteration reads or loads")
+        elif not found.writer or all(not op.effects or found.mma.acc in op.operands for op in nested(found.writer)):
+            early |= issue | needs
+            remarks.done(found.mma.location, "overlap", "the next MMA runs while this one's sums are read")
+    if early:
+        for op in loop.body.ops:
+            op.placement = replace(place_of(op), stage=place_of(op).stage + (op not in early))
+        normalize_schedule(loop)
 
 
 def make_ring(buffer: Value, slots: int) -> ir.AllocTensor:
