@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from laid_out import Program, on_chips, on_one_chip, random_layout, scalar_block
 
+import headrace as triton
+import headrace.language as tl
 from headrace import ir
 from headrace.layout import Layout, blocked
 
@@ -177,3 +179,31 @@ def test_histogram_counts_each_element_once(engine, seed):
     histogram = ir.Histogram(x, bins, mask if seed % 3 else None)
     p.store_every_copy(p.add(histogram, random_layout(rng, (bins,), p.warps)))
     p.check(engine)
+
+
+@triton.jit
+def stores(x, pointer):
+    tl.store(pointer, x)
+    return x
+
+
+@triton.jit
+def counts(x, pointer):
+    return tl.atomic_add(pointer, x)
+
+
+@triton.jit
+def sums(x, pointer):
+    return tl.sum(x + tl.arange(0, 128))
+
+
+@triton.jit
+def mapping(out, FUNCTION: tl.constexpr):
+    at = tl.arange(0, 128)
+    tl.store(out + at, tl.map_elementwise(FUNCTION, at, out + at))
+
+
+@pytest.mark.parametrize(("function", "complaint"), [(stores, "store"), (counts, "atomic"), (sums, "blocks")])
+def test_code_that_each_thread_runs_alone_cannot_act_for_the_program(function, complaint):
+    with pytest.raises(ir.CompileError, match=f"applied to scalars and cannot .* {complaint}"):
+        mapping[(1,)](np.zeros(128, np.int32), function)

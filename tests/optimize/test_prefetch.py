@@ -90,3 +90,19 @@ def test_carried_pointers_and_scalars_are_prefetched_across_stores(engine):
 def test_addresses_that_are_loaded_or_do_not_change_are_left_alone(engine):
     links, out = (torch.ones(n, dtype=torch.int32, device=engine.device) for n in (65, 1))
     assert prefetches(chase[(1,)](links, out, 3)) == 0 and out.item() == 3 * 128
+
+
+@triton.jit
+def row_max(x, out, n):
+    peak = 0.0
+    for first in range(0, n, 2048):
+        at = first + tl.arange(0, 2048)
+        peak = tl.maximum(peak, tl.max(tl.load(x + at, at < n)))
+    tl.store(out, peak)
+
+
+@on_one_chip
+@pytest.mark.parametrize("n", [4096, 4097])
+def test_wide_loads_of_a_light_loop_are_left_to_other_programs_to_hide(engine, n):
+    x, out = torch.arange(n, dtype=torch.float32, device=engine.device), torch.zeros(1, device=engine.device)
+    assert bool(prefetches(row_max[(1,)](x, out, n))) == (n == 4097) and out.item() == n - 1

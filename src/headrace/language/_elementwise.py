@@ -126,6 +126,13 @@ def scalar_code(function: Any, elements: Sequence[dtype]) -> tuple[ir.Block, boo
         raise CompileError(
             f"{describe(function)} is applied to scalars and must return scalars, not {describe(result)}"
         )
+    for op in block.walk():  # each thread runs it on its own, and as often as the layout has it
+        if any(value.shape for value in (*op.operands, *op.results)):
+            raise CompileError(f"{describe(function)} is applied to scalars and cannot use blocks", op.location)
+        if isinstance(op, ir.Store | ir.Atomic | ir.Barrier):
+            raise CompileError(
+                f"{describe(function)} is applied to scalars and cannot hold this {op.mnemonic}", op.location
+            )
     return block, isinstance(result, tuple)
 
 

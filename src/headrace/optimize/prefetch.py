@@ -13,6 +13,7 @@ from headrace import ir
 from headrace.analysis.effects import can_run_early
 from headrace.ir import Builder, Effect, For, Kernel, Remarks, Value
 
+_WIDEST = 16  # bytes in one access
 _SECTOR = 32  # bytes. Where neighbours are fewer, a prefetch costs as much as the load does.
 _SMALL_TRIP = 2048  # bytes. A trip that loads no more is shorter than memory's latency, so it looks two trips ahead.
 _DEEPEST = 32  # ops in a chain that computes an address or a mask
@@ -27,7 +28,9 @@ def prefetch_loads(kernel: Kernel, remarks: Remarks) -> None:
         loads = [op for op in loop.body.ops if isinstance(op, ir.Load) and _is_stream(op)]
         size = sum(load.result.dtype.itemsize * prod(load.result.shape) for load in loads)
         future, trips = _Future(loop), 2 if size <= _SMALL_TRIP else 1
-        for load in loads:
+        # Other programs hide the latency of wide loads, unless trips are short or carried tiles leave room for few.
+        exposed = size <= _SMALL_TRIP or any(value.shape for value in loop.carried)
+        for load in loads if exposed else filter(_is_narrow, loads):
             if future.prefetch(load, trips):
                 remarks.done(
                     load.location, "prefetch", f"into the L2 cache, {('one trip', 'two trips')[trips - 1]} ahead"
@@ -38,6 +41,10 @@ def prefetch_loads(kernel: Kernel, remarks: Remarks) -> None:
 def _is_stream(load: ir.Load) -> bool:
     contiguous = load.vector and load.vector.run * load.result.dtype.itemsize >= _SECTOR
     return load.effects == Effect.READS and bool(contiguous or not load.result.shape)
+
+
+def _is_narrow(load: ir.Load) -> bool:
+    return load.vector is not None and load.vector.width * load.result.dtype.itemsize < _WIDEST
 
 
 class _Unforeseeable(Exception):
@@ -64,7 +71,7 @@ class _Future:
         index = self.value(loop.index, trips)
         rising = b.compare("gt", loop.step, 0)
         comes = b.select(rising, b.compare("lt", index, loop.stop), b.compare("gt", index, loop.stop))
-        widest = 16 // load.result.dtype.itemsize  # no alignment is needed
+        widest = _WIDEST // load.result.dtype.itemsize  # no alignment is needed
         vector = load.vector and replace(load.vector, width=min(load.vector.run, widest))
         b.add(ir.Prefetch(pointer, b.both(mask, b.broadcast(comes, pointer.shape)), vector))
         return True
