@@ -1,152 +1,136 @@
-"""The list of passes."""
+"""The passes over tile IR, in order. Each step here only says which run, and hands them what they need."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 
 from headrace import ir, optimize, pipeline
-from headrace.analysis import Guards
-from headrace.backends.amd.machine import Amd
-from headrace.backends.nvidia.machine import Nvidia
 from headrace.compiler.fitting import Budget
-from headrace.ir import Kernel, OutOfResources, Remark, Remarks
-from headrace.ir.plan import Guard, LaunchPlan
-from headrace.ir.text import print_kernel
-from headrace.lower import Lowering, lower_kernel
-from headrace.pipeline.columns import TENSOR_MEMORY
-from headrace.targets import Options, Target
-
-_MACHINES: dict[str, type[Nvidia | Amd]] = {"cuda": Nvidia, "hip": Amd}
+from headrace.compiler.job import Job
 
 
-@dataclass(frozen=True)
-class Compilation:
-    plan: LaunchPlan
-    texts: dict[str, str]  # the kernel at several points on its way, the assembly among them
-    remarks: tuple[Remark, ...]
+def simplify(job: Job) -> None:
+    optimize.place_scaled_dots(job.kernel, job.target, job.warps, job.remarks)
+    optimize.simplify(job.kernel)
 
 
-def compile_kernel(
-    kernel: Kernel, target: Target, options: Options, refused: frozenset[Guard] = frozenset()
-) -> Compilation:
-    """Compile without assuming any of the guards that launches have `refused`. `kernel` is left as it is."""
-    deepest = max([options.num_stages, *(loop.num_stages or 1 for loop in kernel.find(ir.For))])
-    budget: Budget | None = Budget()
-    while True:
-        assert budget is not None
-        remarks = Remarks()
-        budget.explain(kernel, deepest, remarks)
-        try:
-            return _compile(kernel.clone(), target, options, budget, Guards(refused, options.guards), remarks)
-        except OutOfResources as error:
-            if error.name == TENSOR_MEMORY:
-                budget = budget.tighter_in_tensor_memory()
-            elif (budget := budget.tighter(kernel, deepest, options.num_ctas)) is None:
-                raise
-
-
-def _use_tensor_memory(kernel: Kernel, budget: Budget) -> None:
-    if pipeline.move_sums_to_tensor_memory(kernel, budget.tensor_factors):
-        optimize.remove_dead_code(kernel)
-        pipeline.sink_tensor_reads(kernel)
-
-
-def _compile(
-    kernel: Kernel, target: Target, options: Options, budget: Budget, guards: Guards, remarks: Remarks
-) -> Compilation:
-    def stages_of(loop: ir.For) -> int:
-        return min(options.num_stages if loop.num_stages is None else loop.num_stages, budget.stages)
-
-    target = target if budget.tensor_memory else replace(target, tensor_columns=0)
-    optimize.place_scaled_dots(kernel, target, options.num_warps, remarks)
-    optimize.simplify(kernel)
-    texts = {"tile": print_kernel(kernel)}
-    blocks = optimize.spread_over_cluster(kernel, options.num_ctas if budget.cluster else 1, target, remarks)
-    optimize.boxes_to_pointers(kernel, target, guards, remarks)
+def canonicalize(job: Job) -> None:
+    """Leave one block's share of the program, in the forms that the analyses understand."""
+    kernel, blocks = job.kernel, job.options.num_ctas if job.budget.cluster else 1
+    job.blocks = optimize.spread_over_cluster(kernel, blocks, job.target, job.remarks)
+    optimize.boxes_to_pointers(kernel, job.target, job.guards, job.remarks)
     optimize.carry_offsets(kernel)
     optimize.fuse_dot_sums(kernel)
-    pipeline.hoist_conditional_loads(kernel, stages_of)
+    pipeline.hoist_conditional_loads(kernel, job.stages_of)
     optimize.simplify(kernel)
-    alignment = optimize.prove_vectors(kernel, guards, remarks)
-    warps = optimize.enough_warps(kernel, options.num_warps, target, remarks)
-    optimize.choose_tensor_dots(kernel, target, warps, remarks)
+
+
+def select(job: Job) -> None:
+    """Choose the hardware for each access and each dot."""
+    kernel, target, remarks = job.kernel, job.target, job.remarks
+    alignment = optimize.prove_vectors(kernel, job.guards, remarks)
+    job.warps = optimize.enough_warps(kernel, job.warps, target, remarks)
+    optimize.choose_tensor_dots(kernel, target, job.warps, remarks)
     if target.matrix_cores:
-        optimize.choose_matrix_cores(kernel, target, options, warps, remarks)
-    optimize.choose_dot_units(kernel, target, warps, remarks)
-    if target.bulk_copies and options.infer_boxes:
-        optimize.infer_boxes(kernel, alignment, guards, remarks)
+        optimize.choose_matrix_cores(kernel, target, job.options, job.warps, remarks)
+    optimize.choose_dot_units(kernel, target, job.warps, remarks)
+    if target.bulk_copies and job.options.infer_boxes:
+        optimize.infer_boxes(kernel, alignment, job.guards, remarks)
     optimize.start_longest_first(kernel, remarks)
     optimize.simplify(kernel)
 
-    maps, persistent, paired = pipeline.TensorMaps(guards, remarks), False, False
-    asked = any(loop.warp_specialize for loop in kernel.find(ir.For))
-    if target.bulk_copies and budget.specialize and blocks == 1:
-        pipeline.choose_producer(kernel, warps, options.specialize, stages_of, guards, remarks)
-    if pipeline.is_partitioned(kernel):
-        if budget == Budget() and (
-            two := pipeline.room_for_two_blocks(kernel, warps, stages_of, target, guards, remarks)
-        ):
-            budget = Budget(*two)
-        if options.overlap_dots:
-            pipeline.overlap_dots(kernel, warps * target.lanes, remarks)
-        persistent = options.persistent and optimize.make_persistent(kernel, guards, remarks)
-        optimize.restart_accumulators(kernel)
-        _use_tensor_memory(kernel, budget)
-        pipeline.partition_around_mmas(kernel, warps)
-        pipeline.hand_over_tensor_memory(kernel, warps, budget.tensor_rings, stages_of, remarks)
-        pipeline.split_into_teams(kernel, warps, target, stages_of, maps, remarks)
-        pipeline.release_by_commits(kernel)
-        optimize.remove_dead_code(kernel)
-        paired = persistent and options.multicast and pipeline.multicast_loads(kernel, maps, guards, remarks)
-    else:
+
+def partition(job: Job) -> None:
+    """Say which warps do what. A kernel that stays in one piece has its loops flattened instead."""
+    kernel, options, remarks = job.kernel, job.options, job.remarks
+    if job.target.bulk_copies and job.budget.specialize and job.blocks == 1:
+        pipeline.choose_producer(kernel, job.warps, options.specialize, job.stages_of, job.guards, remarks)
+    if not pipeline.is_partitioned(kernel):
         optimize.flatten_loops(kernel, remarks)
         optimize.simplify(kernel)
         optimize.restart_accumulators(kernel)
+        return
+    job.unasked = not any(loop.warp_specialize for loop in kernel.find(ir.For))
+    if job.budget == Budget():
+        room = pipeline.room_for_two_blocks(kernel, job.warps, job.stages_of, job.target, job.guards, remarks)
+        job.budget = Budget(*room or ())
+    if options.overlap_dots:
+        pipeline.overlap_dots(kernel, job.warps * job.target.lanes, remarks)
+    job.persistent = options.persistent and optimize.make_persistent(kernel, job.guards, remarks)
+    optimize.restart_accumulators(kernel)
+    _use_tensor_memory(job)
+    pipeline.partition_around_mmas(kernel, job.warps)
+
+
+def split(job: Job) -> None:
+    """Give each partition warps and code of its own."""
+    kernel, remarks = job.kernel, job.remarks
+    if pipeline.is_partitioned(kernel):
+        pipeline.hand_over_tensor_memory(kernel, job.warps, job.budget.tensor_rings, job.stages_of, remarks)
+        pipeline.split_into_teams(kernel, job.warps, job.target, job.stages_of, job.maps, remarks)
+        pipeline.release_by_commits(kernel)
+        optimize.remove_dead_code(kernel)
+        if job.persistent and job.options.multicast:
+            job.paired = pipeline.multicast_loads(kernel, job.maps, job.guards, remarks)
+
+
+def schedule(job: Job) -> None:
+    """Give each op of a loop a stage and a cluster, by the chip's policy."""
+    kernel, target, options, remarks = job.kernel, job.target, job.options, job.remarks
     if target.streams:
-        pipeline.stream_loops(kernel, stages_of, target, options, warps, guards, remarks)
+        pipeline.stream_loops(kernel, job.stages_of, target, options, job.warps, job.guards, remarks)
     else:
-        pipeline.schedule_loops(kernel, stages_of, guards, remarks)
+        pipeline.schedule_loops(kernel, job.stages_of, job.guards, remarks)
     if target.cache_prefetch and options.prefetch:
         optimize.prefetch_loads(kernel, remarks)
-    _use_tensor_memory(kernel, budget)
-    pipeline.overlap_mmas(kernel, budget.tensor_rings and options.overlap_dots, remarks)
-    texts["scheduled"] = print_kernel(kernel)
-    pipeline.make_stores_asynchronous(kernel, maps, budget.staging_bytes, guards, remarks)
-    if not target.streams:
-        pipeline.make_loads_asynchronous(kernel, maps, remarks)
+    _use_tensor_memory(job)
+    if job.budget.tensor_rings and options.overlap_dots:
+        pipeline.overlap_mmas(kernel, remarks)
+
+
+def rings(job: Job) -> None:
+    """Pass tiles through shared memory: those being stored, those being loaded, and the operands of dots."""
+    kernel = job.kernel
+    pipeline.make_stores_asynchronous(kernel, job.maps, job.budget.staging_bytes, job.guards, job.remarks)
+    if not job.target.streams:
+        pipeline.make_loads_asynchronous(kernel, job.maps, job.remarks)
     optimize.remove_dead_code(kernel)
     pipeline.stage_dot_operands(kernel)
     pipeline.wait_for_mmas(kernel)
-    pipeline.expand_loops(kernel, peel=target.streams)
-    optimize.simplify(kernel)
-    optimize.assign_layouts(kernel, target.lanes, warps)
-    pipeline.store_by_warps(kernel, maps)
-    pipeline.wait_for_dots(kernel)
-    if options.overlap_dots:
-        pipeline.take_turns(kernel)
-    pipeline.promote_counters(kernel)
-    pipeline.assign_columns(kernel, target.tensor_columns)
-    maps.drop_unused(kernel)
-    occupancy = pipeline.share_registers(kernel, target)
-    texts["expanded"] = print_kernel(kernel)
 
-    if occupancy:
-        warps, options = occupancy.warps, replace(options, maxnreg=occupancy.registers)
-    machine = _MACHINES[target.vendor](target, options)
-    cx = Lowering(kernel, machine, target, warps, remarks)
-    cx.exchange_bytes = budget.exchange_bytes
-    lowered = lower_kernel(cx, guards, blocks)
-    plan = LaunchPlan(
-        machine.entry_name(kernel.name),
-        tuple(param.dtype.name for param in kernel.params),
-        warps * target.lanes,
-        lowered.shared_bytes,
-        tuple(guards.assumed),
-        tuple(maps.on_host),
-        maps.scratch_bytes,
-        cluster=2 if paired else blocks,
-        resident=occupancy.resident if occupancy and persistent else 0,
-        ambitious=occupancy is not None and not asked,
-    )
-    texts[machine.language] = machine.print(lowered.code, plan)
-    return Compilation(plan, texts, tuple(remarks.entries))
+
+def expand(job: Job) -> None:
+    pipeline.expand_loops(job.kernel, peel=job.target.streams)
+    optimize.simplify(job.kernel)
+
+
+def layouts(job: Job) -> None:
+    optimize.assign_layouts(job.kernel, job.target.lanes, job.warps)
+    pipeline.store_by_warps(job.kernel, job.maps)
+
+
+def synchronize(job: Job) -> None:
+    """Place the waits for dots. From here on, no op may move."""
+    pipeline.wait_for_dots(job.kernel)
+    if job.options.overlap_dots:
+        pipeline.take_turns(job.kernel)
+    pipeline.promote_counters(job.kernel)
+
+
+def allot(job: Job) -> None:
+    """Share out tensor memory and registers."""
+    pipeline.assign_columns(job.kernel, job.target.tensor_columns)
+    job.maps.drop_unused(job.kernel)
+    job.occupancy = pipeline.share_registers(job.kernel, job.target)
+
+
+def _use_tensor_memory(job: Job) -> None:
+    if pipeline.move_sums_to_tensor_memory(job.kernel, job.budget.tensor_factors):
+        optimize.remove_dead_code(job.kernel)
+        pipeline.sink_tensor_reads(job.kernel)
+
+
+PASSES: dict[str, Callable[[Job], None]] = {
+    step.__name__: step
+    for step in (simplify, canonicalize, select, partition, split, schedule, rings, expand, layouts, synchronize, allot)
+}

@@ -256,7 +256,6 @@ class BuildMap(Op):
     swizzle: int
     pad_nan: bool = False
     when: Value | None = None
-    for_all_warps: bool = False  # or just for the first
 
     def infer(self) -> Iterable[Type]:
         return (Tile((), U64),)

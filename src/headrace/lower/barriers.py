@@ -135,14 +135,16 @@ class Placer:
             another_slot = old.wrote and touch.use in (Use.COPY_IN, Use.ENGINE_WRITE) and old.region.roots is None
             if same_threads or another_slot or old.region.by_warps:
                 return False
-        return self.overlap(old.region, touch, old.wrote)
+        return self.overlap(old.region, touch, old.wrote, old.owner is None)
 
-    def overlap(self, earlier: Region, touch: Touch, wrote: bool) -> bool:
-        """Different arguments are taken to overlap only where that could keep a program from seeing its own stores."""
+    def overlap(self, earlier: Region, touch: Touch, wrote: bool, copied: bool = False) -> bool:
+        """Different arguments are taken to overlap only where that could keep a program from seeing its own stores, or
+        let threads that each read a copy of an element (`copied`) disagree about it."""
         later = touch.region
         if earlier.roots is None or later.roots is None:
             apart = earlier.start + earlier.size <= later.start or later.start + later.size <= earlier.start
             return earlier.roots is later.roots and earlier.tensor == later.tensor and not apart
         if earlier.roots & later.roots or ANYWHERE in earlier.roots | later.roots:
             return True
-        return wrote and touch.use in _READING and not self.known_apart(earlier.roots, later.roots)
+        at_stake = touch.use in _READING if wrote else copied
+        return at_stake and not self.known_apart(earlier.roots, later.roots)

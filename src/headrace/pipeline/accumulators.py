@@ -264,7 +264,8 @@ def _sink(read: ir.ReadTensor, block: Block, uses: Uses) -> None:
         if arms:
             read.placement = None
             arms[0].ops.insert(0, read)
-            return _sink(read, arms[0], uses)
+            _sink(read, arms[0], uses)
+            return
         changes = any(read.view in tensor_buffers(inner) for inner in inside if not isinstance(inner, ir.ReadTensor))
         read.placement = op.placement
         if changes or not inside.isdisjoint(users):

@@ -48,7 +48,7 @@ def _handover(loop: For, mma: ir.Mma) -> Handover | None:
     elif isinstance(writer, ir.If):
         restarts = writer.condition is condition and write in writer.then.ops and ops.index(writer) > ops.index(reader)
     else:
-        restarts = writer is write and not ops.index(mma) < ops.index(writer) < ops.index(reader)
+        restarts = writer is write and writer not in ops[ops.index(mma) : ops.index(reader)]
     return Handover(mma, reader, writer) if restarts else None
 
 
@@ -133,7 +133,7 @@ class _Rings:
         if slots == 1:
             return
         counter = self.edits.after(make_ring(buffer, slots))(ir.Counter(slots))
-        restarting, slot_of = set(nested(restart)), {}
+        restarting, slot_of = set(nested(restart)), dict[Op, Value]()
         for op in sorted(self.uses.users[buffer], key=self.uses.order.__getitem__):
             b = self.edits.before(op)
             if op in restarting:

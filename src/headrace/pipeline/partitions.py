@@ -33,13 +33,16 @@ def assign(op: Op, partition: int) -> None:
 
 
 def partition_around_mmas(kernel: Kernel, warps: int) -> None:
-    """Ops that already have a partition keep it, except that all MMAs, and nothing else, are in one."""
+    """Partitions that are already there stand, and are renumbered to make room for that of the MMAs."""
     if not kernel.find(ir.Mma):
         return
     scheduled = {op for loop in kernel.find(For) if is_scheduled(loop) for op in loop.body.ops}
     for op in kernel.body.walk():
-        if isinstance(op, ir.Mma) or partition_of(op) == MMA:
-            assign(op, MMA if isinstance(op, ir.Mma) else DEFAULT)
+        if isinstance(op, ir.Mma):
+            assign(op, MMA)
+        elif (given := partition_of(op) or DEFAULT) >= MMA:
+            assign(op, given + 1)
+    highest = max(partition_of(op) or DEFAULT for op in kernel.body.walk())
     uses = Uses(kernel.body)
     producers = uses.closure(op for op in uses.order if partition_of(op) == PRODUCER)
     for op in uses.order:
@@ -48,7 +51,7 @@ def partition_around_mmas(kernel: Kernel, warps: int) -> None:
         folds = op.results and not op.results[0].shape and any(value.is_tensor for value in op.operands)
         if (touches or folds) and not isinstance(op, _CONTROL) and op not in producers and partition_of(op) is None:
             assign(op, DEFAULT)
-    fresh = list(range(MMA + 1, MMA + 1 + (_MOST_WARPS - warps) // 4))
+    fresh = list(range(highest + 1, MMA + 1 + (_MOST_WARPS - warps) // 4))
     for loop in kernel.find(For):
         if loop.warp_specialize and not any(getattr(outer, "warp_specialize", False) for outer in uses.enclosing(loop)):
             _Partitioner(loop, uses, producers, fresh).run()
@@ -71,12 +74,11 @@ class _Partitioner:
                 self.users[source].append(op)
         self.partition = {op: found for op in self.ops if (found := partition_of(op)) is not None}
         reads = [op for op in self.ops if isinstance(op, ir.ReadTensor) and op not in self.partition]
-        self.free = set(self.ops)
-        self.free = {*reads, *self.reach([*self.partition, *reads], self.users)}  # all else is the root's
-        self.free = {op for op in self.free if op not in untouchable and op not in self.partition}
+        self.free = {op for op in self.ops if op not in untouchable and op not in self.partition}
+        self.free &= {*reads, *self.reach([*self.partition, *reads], self.users)}  # all else is the root's
 
     def makers(self, values: list[Value]) -> list[Op]:
-        seen, found = set(values), {}
+        seen, found = set(values), dict[Op | None, None]()
         for value in values:
             if value.op in self.sources and not isinstance(value.op, _VIEWS):
                 found[value.op] = None
@@ -88,7 +90,7 @@ class _Partitioner:
 
     def reach(self, starts: Iterable[Op], *edges: dict[Op, list[Op]]) -> set[Op]:
         """The free ops that can be reached along these edges, without passing one that has a partition."""
-        found, pending = set(), list(starts)
+        found, pending = set[Op](), list(starts)
         for op in pending:
             fresh = {other for table in edges for other in table[op] if other in self.free} - found
             found |= fresh

@@ -205,18 +205,11 @@ def build_map(cx: Lowering, op: ir.BuildMap) -> None:
         b.asm(_WARP_SYNC)
         publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
         b.asm(f"{publish} [$0], [$1], 128;", [address, draft])
-
-    def acquire() -> None:
         b.asm("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", [address])
         # ptxas does not make the fence wait for the engine to drop its cached copy; an empty group does.
         b.asm("cp.async.bulk.commit_group;")
         b.asm("cp.async.bulk.wait_group.read 0;")
 
     b.touch(region, Use.WRITE, "the first warp")
-    if op.for_all_warps:
-        b.barrier()  # all have waited for the stores that used the last map
     b.branch(first_warp(cx, op.when), build)
-    if op.for_all_warps:
-        b.barrier()
-    b.branch(1 if op.for_all_warps else first_warp(cx, op.when), acquire)
     cx[op.result] = [address]

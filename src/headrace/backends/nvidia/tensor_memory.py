@@ -85,7 +85,7 @@ def tensor_slot(cx: Lowering, op: ir.TensorSlot) -> None:
 def _moves(cx: Lowering, view: TensorView, layout: Layout) -> Iterator[tuple[list[int], str, Operand, str]]:
     """The registers, the shape, the base and the text of the address, for each instruction that moves a tile."""
     b, offsets, itemsize = cx.b, view.type.offsets, view.type.dtype.itemsize
-    at, run = {offsets[bit]: bit for bit in layout.registers}, []
+    at, run = {offsets[bit]: bit for bit in layout.registers}, list[int]()
     while (size := itemsize << len(run)) < _MOST_BYTES and size in at:
         run.append(at[size])
     upper_half = offsets[layout.lanes[4]] >> 2
