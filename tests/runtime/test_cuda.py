@@ -4,11 +4,14 @@ import ctypes
 import re
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from cuda.bindings import driver as reference
 from mock_driver import attributes_of
 
+import headrace as triton
+import headrace.language as tl
 from headrace.backends.nvidia.assembler import find_ptxas
 from headrace.runtime import cuda
 from headrace.runtime.errors import DriverError
@@ -49,6 +52,19 @@ def test_launch_attributes_are_laid_out_as_an_array():
     assert (first.id.name, first.value.cooperative) == ("CU_LAUNCH_ATTRIBUTE_COOPERATIVE", 1)
     assert second.id.name == "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION"
     assert second.value.programmaticStreamSerializationAllowed == 1
+
+
+def test_a_forked_worker_of_inductors_can_compile_without_the_driver(monkeypatch):
+    monkeypatch.setattr(cuda, "_probe", lambda: pytest.fail("a forked process must not initialise the driver"))
+    monkeypatch.setattr(cuda, "torch_on_gpu", lambda: SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: True)))
+
+    @triton.jit
+    def fill(x):
+        tl.store(x, 1)
+
+    assert triton.backends.backends["nvidia"].driver.is_active()
+    source = triton.compiler.ASTSource(fill, {"x": "*i32"})
+    assert triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).metadata.num_warps == 4
 
 
 def test_a_missing_driver_says_what_to_install(monkeypatch):

@@ -29,7 +29,9 @@ class Driver:
 
     @staticmethod
     def is_active() -> bool:
-        return cuda.is_available()
+        """Inductor's workers ask this. They are forked, so the driver refuses them, but PyTorch remembers its answer."""
+        torch = cuda.torch_on_gpu()
+        return torch.cuda.is_available() if torch else cuda.is_available()
 
     def get_current_target(self) -> GPUTarget:
         """With no GPU the backend is "cpu": told "cuda", libraries go on to call `torch.cuda`."""
