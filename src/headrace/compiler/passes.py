@@ -84,8 +84,7 @@ def schedule(job: Job) -> None:
     if target.cache_prefetch and options.prefetch:
         optimize.prefetch_loads(kernel, remarks)
     _use_tensor_memory(job)
-    if job.budget.tensor_rings and options.overlap_dots:
-        pipeline.overlap_mmas(kernel, remarks)
+    pipeline.overlap_mmas(kernel, job.budget.tensor_rings and options.overlap_dots, remarks)
 
 
 def rings(job: Job) -> None:
