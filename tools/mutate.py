@@ -93,7 +93,7 @@ def rings_of(kernel: ir.Kernel) -> list[list[ir.Op]]:
 def ring_mutants(case: str, compile_again: Callable[[], str]) -> Iterator[Mutant]:
     expand, labels = pipeline.expand_loops, []
 
-    def shrink(number: int, kernel: ir.Kernel) -> None:
+    def shrink(number: int, kernel: ir.Kernel, **options: Any) -> None:
         labels.clear()
         for position, ring in enumerate(rings_of(kernel)):
             counters = [member for member in ring if isinstance(member, ir.Counter)]
@@ -101,7 +101,7 @@ def ring_mutants(case: str, compile_again: Callable[[], str]) -> Iterator[Mutant
             labels.append(("shrink channel" if between_teams else "shrink ring", f"of {counters[0].slots} slots"))
             for counter in counters if position == number else ():
                 counter.slots -= 1
-        expand(kernel)
+        expand(kernel, **options)
 
     for number in range(sys.maxsize):
         with mock.patch.object(pipeline, "expand_loops", partial(shrink, number)):
@@ -169,13 +169,16 @@ class Trial:
 
         def judge(mutant: Mutant) -> str:
             try:
-                same = run(mutant.ptx, THOROUGH if "bar" in mutant.kind else CHECKS) == right
+                same = run(mutant.ptx, THOROUGH if "delete bar" in mutant.kind else CHECKS) == right
             except (simulate.PtxSyntaxError, simulate.LaunchError):
                 raise
             except simulate.SimulationError:
                 return "reported"
             return "survived" if same else "wrong"
 
+        if all(mutant.outcome in ("reported", "wrong") for mutant in self.mutants[ptx]):
+            self._load(ptx).launch(grid, params, memory, **options, checks=CHECKS)
+            return
         initial = contents()
         with busy_lines() as busy:
             right = run(ptx, THOROUGH)
@@ -245,6 +248,7 @@ def main() -> int:
                 if any(word in name for word in args.k):
                     trial.case = f"{variant} {name}"
                     run()
+                    print(trial.case, "is done", file=sys.stderr)
     for number, (ptx, mutants) in enumerate(trial.mutants.items() if args.save else ()):
         if any(mutant.outcome == "survived" for mutant in mutants):
             args.save.mkdir(exist_ok=True)

@@ -13,8 +13,20 @@ TOOL = Path(__file__).parents[2] / "tools" / "mutate.py"
 
 def test_each_kind_of_mutant_is_reported():
     """The bar is below the whole run's, as one needless barrier in so few would move the share by several points."""
-    cases = ["-k", "loops/distance_two", "loops/descriptor_two_stores", "loops/load_under_if", "streaming/softmax"]
-    command = [sys.executable, TOOL, *cases, "--variants", "sm_90-plain", "--share", "0.8", "--seed", "0", "--show"]
+    cases = ["-k", "loops/distance_two", "loops/descriptor_two_stores", "loops/load_under_if"]
+    command = [
+        sys.executable,
+        TOOL,
+        *cases,
+        "--variants",
+        "sm_90-plain",
+        "sm_90",
+        "--share",
+        "0.8",
+        "--seed",
+        "0",
+        "--show",
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=250)
 
     assert (score := re.search(r"caught (\d+) of (\d+)", done.stdout)), done.stderr

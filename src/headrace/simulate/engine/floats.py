@@ -57,6 +57,10 @@ class Format:
     def _table(self) -> np.ndarray:
         return np.arange(256**self.dtype.itemsize).astype(self.unsigned).view(self.dtype).astype(np.float32)
 
+    @cached_property
+    def _nan(self) -> np.ndarray:
+        return np.array(np.iinfo(self.unsigned).max >> 1, self.unsigned)
+
     def widen(self, values: np.ndarray) -> np.ndarray:
         """Stored values as float32, or as float64 if that is what they are."""
         return self._table.take(values.view(self.unsigned)) if self.dtype.itemsize < 4 else values.view(self.dtype)
@@ -87,8 +91,7 @@ class Format:
             values = self.round(values, rounding)
         stored = values.astype(self.dtype, copy=False)
         if self is not F64 and math.isnan(values.dot(values)):  # far quicker than isnan(values).any()
-            nan = self.unsigned.type(np.iinfo(self.unsigned).max >> 1)
-            return np.where(np.isnan(values), nan, stored.view(self.unsigned))
+            return np.where(np.isnan(values), self._nan, stored.view(self.unsigned))
         return stored
 
 
