@@ -17,6 +17,7 @@ from headrace.lower.clusters import place_cluster_barriers, reserve_remote_regio
 from headrace.lower.context import Lowering, Rules
 from headrace.thread import Code, Region, Use
 from headrace.thread.dead import remove_dead_code
+from headrace.thread.sink import sink_unpacking
 
 COMMON_RULES = Rules()
 for _module in (control, convert, elementwise, gather, reduce, scan, shapes, shared):
@@ -51,6 +52,7 @@ def lower_kernel(cx: Lowering, guards: Guards, blocks: int = 1) -> Lowered:
     shared_bytes, regions = allocate(b.top, cx.target.shared_bytes)
     place_barriers(b.top, known_apart)
     remove_dead_code(b.top)
+    sink_unpacking(b.top)
     return Lowered(b.top, shared_bytes, regions)
 
 

@@ -24,6 +24,9 @@ def spread_over_cluster(kernel: Kernel, asked: int, target: Target, remarks: Rem
         remarks.missed(kernel.location, f"cluster of {asked}", f"{target.name} has {limit}")
     if blocks == 1:
         return 1
+    if scaled := next((dot for dot in kernel.find(ir.Dot) if dot.scales), None):
+        remarks.missed(scaled.location, f"cluster of {blocks}", "the tensor cores scale only whole blocks of rows")
+        return 1
     if obstacle := _obstacle(kernel):
         reason = f"the {obstacle.mnemonic} has effects that cannot be shared out, so one block runs each program"
         remarks.missed(obstacle.location, f"cluster of {blocks}", reason)

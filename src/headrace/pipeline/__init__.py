@@ -18,7 +18,7 @@ from headrace.pipeline.maps import TensorMaps
 from headrace.pipeline.multicast import multicast_loads
 from headrace.pipeline.occupancy import room_for_two_blocks, share_registers
 from headrace.pipeline.operands import stage_dot_operands
-from headrace.pipeline.overlap import overlap_dots, take_turns
+from headrace.pipeline.overlap import overlap_dots
 from headrace.pipeline.partitions import partition_around_mmas
 from headrace.pipeline.producer import choose_producer, is_partitioned
 from headrace.pipeline.rings import make_loads_asynchronous
@@ -26,5 +26,6 @@ from headrace.pipeline.schedule import schedule_loops
 from headrace.pipeline.stores import make_stores_asynchronous
 from headrace.pipeline.stream import stream_loops
 from headrace.pipeline.teams import split_into_teams
+from headrace.pipeline.turns import take_turns
 from headrace.pipeline.waits import wait_for_dots
 from headrace.pipeline.warp_stores import store_by_warps
