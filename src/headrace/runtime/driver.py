@@ -29,7 +29,7 @@ class Driver:
 
     @staticmethod
     def is_active() -> bool:
-        """Inductor's workers ask this. They are forked, so the driver refuses them, but PyTorch remembers its answer."""
+        """Inductor's workers ask this. They are forked, so the driver refuses them, but PyTorch remembers."""
         torch = cuda.torch_on_gpu()
         return torch.cuda.is_available() if torch else cuda.is_available()
 
