@@ -83,7 +83,7 @@ class Uses:
         ]
 
     def closure(self, roots: Iterable[Op | Value], stop: Container[Value] = ()) -> set[Op | Value]:
-        """`roots` and all that they need: the ops that compute their operands, and the loops and branches around them."""
+        """`roots` and all that they need: the ops that compute their operands, and the control flow around them."""
         needed: set[Op | Value] = set()
         pending = list(roots)
         while pending:

@@ -30,7 +30,7 @@ class Budget:
         """The next thing to try. Depth matters most to speed, so scratch memory shrinks first at every depth."""
         if self.exchange_bytes > 8192:
             return replace(self, staging_bytes=32768, exchange_bytes=8192)
-        if self.staging_bytes != 16384 and (kernel.find(ir.StoreBox) or kernel.find(ir.Dot)):
+        if self.staging_bytes != 16384 and any(isinstance(op, ir.StoreBox | ir.Dot) for op in kernel.body.walk()):
             return replace(self, staging_bytes=16384)
         stages = min(self.stages, deepest)
         if self.specialize and stages <= 2:

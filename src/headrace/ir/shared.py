@@ -184,6 +184,7 @@ class Expect(Op):
     slot: Value
     size: int
     when: Value | None = None
+    buffers: tuple[Value, ...] = ()  # those about to be filled, if dots should be waited for first
 
 
 @op("wait_signal", Effect.SHARED)
@@ -201,7 +202,7 @@ class WaitSignal(Op):
 
 @op("arrive", Effect.SHARED)
 class Arrive(Op):
-    """Arrive at a signal once for each warp or, `after_copies`, for each thread when its asynchronous copies have landed.
+    """Arrive at a signal once for each warp or, `after_copies`, for each thread when its copies have landed.
 
     With `fence`, the warp's earlier accesses to shared memory also come before what the engines then do.
     """
@@ -216,7 +217,7 @@ class Arrive(Op):
 
 @op("release", Effect.SHARED)
 class Release(Op):
-    """Hand the oldest slots of `buffers` back: advance `counter` and arrive there, once no dot is still reading them."""
+    """Hand the oldest slots of `buffers` back: advance `counter` and arrive there, once no dot still reads them."""
 
     signals: Value
     counter: Value

@@ -27,6 +27,7 @@ class Fragment:
     depth: int
     run: int
     sums: int = 4
+    by_rows: bool = False  # whether each wave gets whole rows of the result if it can, for the next dot's sake
 
     @property
     def groups(self) -> int:

@@ -39,7 +39,7 @@ class _ClusterPlacer(Placer):
         commute = old.owner if isinstance(old.owner, str) else None  # the kind of an atomic
         return super().conflict(old._replace(owner=commute), touch)
 
-    def overlap(self, earlier: Region, touch: Touch, wrote: bool) -> bool:
+    def overlap(self, earlier: Region, touch: Touch, wrote: bool, copied: bool = False) -> bool:
         ours, theirs = earlier.roots, touch.region.roots
         if ours is None or theirs is None:
             return earlier is touch.region

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from headrace import ir
 from headrace.analysis import Alignment, Guards, LaunchExpressions
-from headrace.analysis.launch import Within, unproved
 from headrace.ir import I32, I64, Builder, Kernel, Op, Remarks, Shape, Value
 from headrace.ir.plan import Addressable, Within
 from headrace.targets import Target
@@ -38,10 +37,6 @@ def boxes_to_pointers(kernel: Kernel, target: Target, guards: Guards, remarks: R
                 return "the copy engine gathers and scatters four rows at a time, of 32 bytes or more, and only copies"
         if isinstance(box, ir.StoreBox) and box.reduce and not _engine_reduces(box.reduce, box.value.dtype):
             return f"the copy engine cannot {box.reduce} {box.value.dtype}"
-        if isinstance(box, ir.StoreBox) and (extent := launch.exact(box.extents[-1])):
-            needed = unproved([Within(("rem", "i64", extent, ("constant", 16 // box.value.dtype.itemsize)), 0, 0)])
-            if needed is None or not guards.assume(*needed):
-                return "the engine would write on to the next 16 bytes beyond the end of each row"
         on_host = all(launch.exact(value) for value in (box.base, *box.extents, *box.strides))
         if on_host and Addressable() in guards.refused:
             return "an extent or a stride is not positive, or is too large, in this launch"
@@ -55,7 +50,7 @@ def boxes_to_pointers(kernel: Kernel, target: Target, guards: Guards, remarks: R
         if reason := obstacle(op):
             remarks.missed(op.location, "bulk copy", reason)
             return _by_pointers(b, op)
-        if isinstance(op, ir.LoadBox) or launch.exact(op.extents[-1]):
+        if isinstance(op, ir.LoadBox) or has_whole_rows(op):
             return None
         whole = b.compare("eq", b.binary("and", op.extents[-1], 16 // op.value.dtype.itemsize - 1), 0)
         return b.branch(whole, lambda: b.add(op).results, lambda: _by_pointers(b, op))
@@ -73,20 +68,6 @@ def _by_pointers(b: Builder, op: ir.LoadBox | ir.StoreBox) -> Sequence[Value]:
         b.add(ir.Atomic(op.reduce, pointer, op.value, mask, ordering="relaxed"))
     else:
         b.add(ir.Store(pointer, op.value, mask))
-    return ()
-
-
-def _by_pointers(b: Builder, op: ir.LoadBox | ir.StoreBox) -> Sequence[Value]:
-    if isinstance(op, ir.LoadBox):
-        pointer, mask = _pointers(b, op, op.shape)
-        padding = b.constant(float("nan"), op.result.dtype, op.shape) if op.pad_nan else None
-        return [b(ir.Load(pointer, mask, padding))]
-    pointer, mask = _pointers(b, op, op.value.shape)
-    b.add(
-        ir.Atomic(op.reduce, pointer, op.value, mask, ordering="relaxed")
-        if op.reduce
-        else ir.Store(pointer, op.value, mask)
-    )
     return ()
 
 

@@ -123,7 +123,7 @@ def _dot_layouts(
     if unit == "scalar":
         result = _scalar_layout(shape, batch, m, n, lanes, warps)
     elif core:
-        tiles = _warp_bits(m[log2(core.side) :], n[log2(core.side) :], by_rows)
+        tiles = _warp_bits(m[log2(core.side) :], n[log2(core.side) :], core.by_rows)
         result = deal(shape, (*core.result_lanes(m, n), *batch, *tiles), lanes, warps)
     else:
         spare = _warpgroup_bits(m, n) if unit == "warpgroup" else (*batch, *_warp_bits(m[4:], n[3:], by_rows))

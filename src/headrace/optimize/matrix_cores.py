@@ -15,13 +15,15 @@ from headrace.optimize.dots import DotLayouts
 from headrace.targets import Options, Target
 
 _READ_BYTES = 16  # the widest read of shared memory
+_MADE_TO_FIT = ir.ReadShared, ir.Convert
 
 
 def choose_matrix_cores(kernel: Kernel, target: Target, options: Options, warps: int, remarks: Remarks) -> None:
     """Give each dot its `unit` and `fragment`, widening the operands that no instruction takes."""
     dots = kernel.find(Dot)
     chained = {dot for dot in dots if _comes_from_a_dot(dot.a)}
-    side = options.matrix_instr_nonkdim or min((_side(dot, warps, len(dots) > 1) for dot in dots), default=16)
+    by_rows = bool(chained)
+    side = options.matrix_instr_nonkdim or min((_side(dot, warps, by_rows) for dot in dots), default=16)
 
     def rule(b: Builder, op: Op) -> Sequence[Value] | None:
         if not isinstance(op, Dot):
@@ -39,7 +41,7 @@ def choose_matrix_cores(kernel: Kernel, target: Target, options: Options, warps:
                 break
         else:
             remarks.missed(op.location, "matrix cores", f"they cannot multiply {op.a.dtype} at this size")
-        unit = "wave" if fragment else "scalar"
+        unit, fragment = ("wave", replace(fragment, by_rows=by_rows)) if fragment else ("scalar", None)
         dot = op.changed(a=left, b=right, acc=acc, tf32=tf32, unit=unit, fragment=fragment, imprecise_run=None)
         return [b.cast(b(dot), op.acc.dtype)]
 
@@ -117,7 +119,7 @@ def ring_layouts(
     for op in ops:
         if isinstance(op, Dot) and op.fragment:
             wanted = (op.a, of_dot(op).a), (op.b, of_dot(op).b)
-            yield from (wish for wish in wanted if any(isinstance(at, ir.ReadShared) for at in _origins(wish[0], uses)))
+            yield from (wish for wish in wanted if any(isinstance(at, _MADE_TO_FIT) for at in _origins(wish[0], uses)))
             yield from scale_layouts(op, of_dot(op))
         elif isinstance(op, ir.WriteShared) and (buffer := ir.buffer_of(op.view)).swizzle.mixing is not None:
             across, itemsize = buffer.swizzle.order[0], buffer.dtype.itemsize

@@ -51,7 +51,7 @@ def _obstacle(kernel: Kernel) -> str | None:
 
 
 def start_longest_first(kernel: Kernel, remarks: Remarks) -> None:
-    """Reverse each axis of the grid along which the loops get longer, so that short programs fill the gaps at the end."""
+    """Reverse each axis of the grid along which loops get longer, so that short programs fill the last gaps."""
     if any(map(_is_observer, kernel.body.walk())):
         return
     slopes = [0, 0, 0]

@@ -57,7 +57,7 @@ def share_registers(kernel: Kernel, target: Target) -> Occupancy | None:
 
 
 def _share_around_mmas(teams: list[Team], warps: int, target: Target) -> Occupancy:
-    """One block to a multiprocessor. Each team gets a little, and the rest goes by the size of the sums that it reads."""
+    """One block to a multiprocessor. Each team gets a little, and the rest goes by the sums that it reads."""
     entry = min(target.registers // (warps * target.lanes), 168) // _GRAIN * _GRAIN
     padded = {team: max(team.warps, 4) for team in teams}
     share = {team: 32 if team.warps == 1 else 56 for team in teams}

@@ -165,7 +165,7 @@ class _RingBuilder:
                     ir.CopyAsync(b(ir.Slot(buffer, insert)), load.pointer, load.mask, None, load.eviction, load.vector)
                 )
                 self.read(ring, buffer, extract, self.edits.before(ring.first_use))
-        self.edits.after(loop).add(ir.WaitCopies(0, tuple(buffers.values())))
+        self.edits.after(loop).add(ir.WaitCopies(0))
 
     @staticmethod
     def when_in_trip(loop: For, op: Op) -> tuple[int, int]:
@@ -182,7 +182,11 @@ class _RingBuilder:
         signals = top(ir.AllocSignals(first.depth))
         b = self.edits.before(min(loads, key=self.uses.block[first.load].ops.index))
         insert = b.add(ir.Advance(top(ir.Counter(first.depth)), when)).results[0]
-        b.add(ir.Expect(signals, insert, sum(prod(load.shape) * load.result.dtype.itemsize for load in loads), when))
+        b.add(
+            ir.Expect(
+                signals, insert, sum(prod(load.shape) * load.result.dtype.itemsize for load in loads), when, buffers
+            )
+        )
         for ring, load, buffer in zip(group, loads, buffers, strict=True):
             boxing = Boxing.of(load.shape, ring.buffer, load.rows)
             address = self.maps.address(load, boxing, in_flight)

@@ -130,7 +130,7 @@ class Scheduler:
         dots = [i for i, op in enumerate(self.ops) if isinstance(op, ir.Dot) and op.unit == "warpgroup"]
         if dots:
             return dots[0] + 1
-        # Refilling waits for the previous MMAs. After the last MMA that costs nothing, if the copies can spare the time.
+        # Refilling waits for the previous MMAs. After the last that costs nothing, if the copies can spare the time.
         if dots := [i for i, op in enumerate(self.ops) if isinstance(op, ir.Dot) and op.unit == "tensor"]:
             return dots[-1 if max(distances.values()) > 1 else 0] + 1
         first_uses = [

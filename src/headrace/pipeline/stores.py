@@ -90,7 +90,8 @@ def _last_before_reuse(store: Op, uses: Uses) -> Op:
 def _overwrites(later: StoreBox, earlier: StoreBox, uses: Uses) -> bool:
     """Whether two stores to one tensor must land in order, which the engine does not promise.
 
-    A descriptor's stores at different origins are taken for different tiles. Reductions of one kind may land in any order.
+    A descriptor's stores at different origins are taken for different tiles. Reductions of one kind may land in any
+    order.
     """
     if later.reduce or earlier.reduce:
         return later.reduce != earlier.reduce

@@ -12,6 +12,7 @@ from headrace.analysis import Uses
 from headrace.ir import Buffer, Builder, Dot, Edits, For, Kernel, Op, Placement, Remarks, Value, Vector
 from headrace.layout import Swizzle, axis_bits, bits_of, blocked, log2, span
 from headrace.layout.fragments import turning
+from headrace.pipeline.body import through_permutes
 from headrace.targets import Options, Target
 
 _Access = tuple[int, Sequence[int]]  # the bytes that a lane accesses, and the index bits that the lanes stand for
@@ -148,6 +149,8 @@ def build_rings(kernel: Kernel, loop: For, rings: list[StreamRing], remarks: Rem
     allocations: dict[Op, Value] = {}
     rings = sorted(rings, key=lambda ring: position(ring.load))
     copies = [ring for ring in rings if ring.copied]
+    if rings:
+        _convert_invariants(edits.before(loop), loop)
     for ring in rings:
         b = edits.before(loop)
         b.location = ring.load.location
@@ -173,6 +176,16 @@ def build_rings(kernel: Kernel, loop: For, rings: list[StreamRing], remarks: Rem
     if copies:  # the commit belongs to the first stage, so that every trip of the prologue makes one
         _at(edits.after(copies[-1].load), replace(copies[-1].route.write, stage=0)).add(ir.CommitCopies())
     edits.apply()
+
+
+def _convert_invariants(b: Builder, loop: For) -> None:
+    """An operand that the loop does not change takes its layout before the rings exist, and so in their memory."""
+    outside = set(loop.inputs())
+    for dot in loop.body.find(Dot):
+        dot.a, dot.b = (
+            b(ir.Convert(value)) if value in outside and isinstance(through_permutes(value)[0].op, ir.Load) else value
+            for value in (dot.a, dot.b)
+        )
 
 
 def _at(b: Builder, placement: Placement) -> Builder:

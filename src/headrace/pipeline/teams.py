@@ -32,9 +32,14 @@ def split_into_teams(
         loop = uses.innermost_loop(first.source)
         # What is sent on each trip of an innermost loop gets a deep ring. What lasts for a whole loop gets one slot.
         depth = max(depth_of(loop), 1) if isinstance(loop, For) and _is_innermost(loop) else 1
-        kind = tuple((each.buffer, type(each.load)) for each in group), first.sender, tuple(first.readers), depth
+        kind: Hashable = (
+            tuple((each.buffer, type(each.load)) for each in group),
+            first.sender,
+            tuple(first.readers),
+            depth,
+        )
         taken[loop, kind] += 1
-        key = kind, taken[loop, kind], None if depth > 1 else loop
+        key: Hashable = kind, taken[loop, kind], None if depth > 1 else loop
         channel = channels[key] = channels.get(key) or Channel(top, group, depth, division.warps, target.lanes)
         channel.send(group, edits, supplier)
         for team in first.readers:

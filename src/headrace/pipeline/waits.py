@@ -117,10 +117,11 @@ def _conflicts(op: Op, operands: set[Value], flight: _Flight) -> bool:
         return True
     if isinstance(op, Dot) and op.unit == "warpgroup" and op.imprecise_run is None:
         return flight.result in (op.a, op.b)  # an accumulator passes from one dot to the next without a wait
+    filled = op.buffers if isinstance(op, ir.Expect) else ()  # then one barrier serves it and its copies
     if isinstance(op, ir.CopyAsync | ir.CopyBoxIn | ir.WriteShared):
-        buffer = ir.allocation_of(op.view)
-        if buffer in flight.buffers and (flight.aged or _is_shallow(buffer)):
-            return True
+        filled = (ir.allocation_of(op.view),)
+    if any(buffer in flight.buffers and (flight.aged or _is_shallow(buffer)) for buffer in filled):
+        return True
     # While a dot reads some registers, ptxas lets no other dot's be written either.
     return flight.result in op.operands or (bool(flight.registers) and not operands.isdisjoint(op.results))
 
