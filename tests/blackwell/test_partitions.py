@@ -16,7 +16,7 @@ from blackwell_kernels import (
     story,
     tiles,
 )
-from compiling import blank, tile, whole
+from compiling import blank, lift, tile, whole
 
 import headrace as triton
 import headrace.language as tl
@@ -167,6 +167,17 @@ def test_a_cluster_joins_its_source_unless_it_has_several_sinks(sinks, team):
     code = check(clusters, *gemm_arguments(3), SINKS=sinks, persistent=False, num_stages=2)
 
     assert having(code, ir.Unary, is_kind("floor")) == [team]
+
+
+def test_a_partition_that_is_already_there_is_honoured():
+    kernel = lift(two_products, *gemm_arguments(3), FORM="plain")
+    for op in kernel.body.walk():
+        if isinstance(op, ir.Load) or (isinstance(op, ir.Binary) and op.kind == "max"):
+            op.placement = ir.Placement(0, 0, PRODUCER if isinstance(op, ir.Load) else 2)
+    code = check(kernel, *gemm_arguments(3), persistent=False)
+
+    assert having(code, ir.Binary, is_kind("max")) == [USERS]
+    assert having(code, ir.Binary, is_kind("min")) == [USERS + 1]
 
 
 @triton.jit

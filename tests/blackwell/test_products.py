@@ -139,7 +139,7 @@ FP4 = {"A": "e2m1", "B": "e2m1"}
     [
         ({}, "mxf8f6f4.block_scale.scale_vec::1X"),
         ({"K": 32, "N": 32, "M": 256, "num_warps": 8, **PLAIN}, "mxf8f6f4.block_scale.scale_vec::1X"),
-        ({"ONE_SIDED": True}, "mxf8f6f4.block_scale.scale_vec::1X"),
+        ({"ONE_SIDED": True, "num_ctas": 2}, "mxf8f6f4.block_scale.scale_vec::1X"),
         ({**FP4, "K": 256, **PLAIN}, "mxf4.block_scale.scale_vec::2X"),
         ({**FP4, "GROUP": 16, "N": 256}, "mxf4nvf4.block_scale.scale_vec::4X"),
     ],

@@ -23,7 +23,7 @@ MODULES = ["workload", "gemm", "attention"]
 
 
 def run(launch, *instructions, **checks):
-    """Triton emits no tcgen05 fences. Each of `instructions` must be in the PTX, so that the test is of what it says."""
+    """Triton emits no tcgen05 fences. Each of `instructions` must be in the PTX."""
     texts = []
     with triton_on_simulator(
         100, Checks(tensor_fences=False, **checks), lambda ptx: texts.append(ptx) or simulate.load(ptx)

@@ -12,7 +12,15 @@ import enum
 
 import numpy as np
 
-from ..errors import IllegalInstructionError, MissingFenceError, OutOfBoundsError, RaceError, Site, UninitializedError
+from ..errors import (
+    IllegalInstructionError,
+    MissingFenceError,
+    OutOfBoundsError,
+    RaceError,
+    SimulationError,
+    Site,
+    UninitializedError,
+)
 from .block import Block, Unit
 from .lanes import Lanes
 from .memory import POISON
@@ -131,7 +139,9 @@ class TensorMemory(Unit):
         known, by_threads = order.clocks[self.block.warps.first + warp], agents < self.families[Path.CORE].first
         their_warps = (agents - self.families[Path.LOAD].first) % len(self._known_at_fence)
         foreign = ~by_threads | (their_warps != warp)
-        faults = [(RaceError, ticks > known[agents], "is not ordered before it")] if checks.races else []
+        faults: list[tuple[type[SimulationError], np.ndarray, str]] = []
+        if checks.races:
+            faults.append((RaceError, ticks > known[agents], "is not ordered before it"))
         if checks.tensor_fences:
             unfenced = by_threads & foreign & (ticks > known[self._fences.first + their_warps])
             faults.append((MissingFenceError, unfenced, "has no tcgen05.fence::before_thread_sync after it"))

@@ -96,12 +96,14 @@ def _decode(descriptor: int, kind: str, scales: int) -> _Product:
     require(m in ((128,) if scales else (64, 128)) and 0 < n <= 256 and n % (m // 8) == 0, f"asks for {m} x {n}")
     require(not scales or field(23) or scales == 4, "has scales of .ue4m3, which need .scale_vec::4X")
     factors = []
-    for rows, name, transposed, first_scale in zip((m, n), types, (field(15), field(16)), (field(29, 2), field(4, 2))):
+    for rows, name, transposed, first_scale in zip(
+        (m, n), types, (field(15), field(16)), (field(29, 2), field(4, 2)), strict=True
+    ):
         require(not transposed or name not in ("e2m1", "tf32"), f"transposes .{name}")
         require(not scales or first_scale % scales == 0, f"cannot start {scales} scales at byte {first_scale}")
         padded = name == "e2m1" and kind.endswith("f8f6f4")
         factors.append(_Factor(rows, name, bool(transposed), first_scale, 8 if padded else 16))
-    return _Product(*factors, sum_type, field(13) != field(14), _UE8M0 if field(23) else _UE4M3)
+    return _Product(factors[0], factors[1], sum_type, field(13) != field(14), _UE8M0 if field(23) else _UE4M3)
 
 
 @functools.cache
@@ -206,7 +208,9 @@ def _multiply(instruction: Instruction) -> Run:
             if scales:
                 left, right = (
                     operation.scaled(values, factor, pointer.of(block, thread), scales, product.scale_values)
-                    for values, factor, pointer in zip((left, right), (product.a, product.b), scale_pointers)
+                    for values, factor, pointer in zip(
+                        (left, right), (product.a, product.b), scale_pointers, strict=True
+                    )
                 )
             # A product for each 16 rows is small enough that the BLAS library starts no threads.
             sums = ((-left if product.negates else left).reshape(-1, 16, left.shape[1]) @ right.T).reshape(
