@@ -126,6 +126,7 @@ def scalar_code(function: Any, elements: Sequence[dtype]) -> tuple[ir.Block, boo
         raise CompileError(
             f"{describe(function)} is applied to scalars and must return scalars, not {describe(result)}"
         )
+    _drop_unused_blocks(block)
     for op in block.walk():  # each thread runs it on its own, and as often as the layout has it
         if any(value.shape for value in (*op.operands, *op.results)):
             raise CompileError(f"{describe(function)} is applied to scalars and cannot use blocks", op.location)
@@ -134,6 +135,18 @@ def scalar_code(function: Any, elements: Sequence[dtype]) -> tuple[ir.Block, boo
                 f"{describe(function)} is applied to scalars and cannot hold this {op.mnemonic}", op.location
             )
     return block, isinstance(result, tuple)
+
+
+def _drop_unused_blocks(code: ir.Block) -> None:
+    """Inductor's helpers make a block only to ask for its type."""
+    used, unused = {value for block in code.blocks() for value in block.yields}, set()
+    for op in reversed(list(code.walk())):
+        if any(value.shape for value in op.results) and used.isdisjoint(op.results) and not op.all_effects():
+            unused.add(op)
+        else:
+            used.update(op.operands)
+    for block in code.blocks():
+        block.ops = [op for op in block.ops if op not in unused]
 
 
 def _checked_pack(pack: object) -> int:
