@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from headrace import ir
@@ -29,6 +32,19 @@ class Compilation:
     remarks: tuple[Remark, ...]
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Compiling makes many objects and frees few, so collecting cycles meanwhile only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def compile_kernel(
     kernel: Kernel, target: Target, options: Options, refused: frozenset[Guard] = frozenset()
 ) -> Compilation:

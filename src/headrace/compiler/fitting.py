@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from headrace import ir
 from headrace.ir import Kernel, Remarks
+from headrace.pipeline import report_shallower
 
 
 @dataclass(frozen=True)
@@ -49,5 +50,4 @@ class Budget:
         if not self.cluster:
             remarks.missed(kernel.location, "cluster", "what its blocks would exchange does not fit in shared memory")
         if self.stages < deepest:
-            reason = f"{deepest} stages do not fit in shared memory, so there are {self.stages}"
-            remarks.missed(kernel.location, "full depth", reason, "smaller blocks leave room for more")
+            report_shallower(kernel, deepest, self.stages, remarks)

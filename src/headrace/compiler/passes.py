@@ -52,7 +52,7 @@ def partition(job: Job) -> None:
         return
     job.unasked = not any(loop.warp_specialize for loop in kernel.find(ir.For))
     if job.budget == Budget():
-        room = pipeline.room_for_two_blocks(kernel, job.warps, job.stages_of, job.target, job.guards, remarks)
+        room = pipeline.foresee_depth(kernel, job.warps, job.stages_of, job.target, job.guards, remarks)
         job.budget = Budget(*room or ())
     if options.overlap_dots:
         pipeline.overlap_dots(kernel, job.warps * job.target.lanes, remarks)

@@ -16,7 +16,7 @@ from headrace.pipeline.handover import hand_over_tensor_memory, release_by_commi
 from headrace.pipeline.latencies import overlap_mmas
 from headrace.pipeline.maps import TensorMaps
 from headrace.pipeline.multicast import multicast_loads
-from headrace.pipeline.occupancy import room_for_two_blocks, share_registers
+from headrace.pipeline.occupancy import foresee_depth, report_shallower, share_registers
 from headrace.pipeline.operands import stage_dot_operands
 from headrace.pipeline.overlap import overlap_dots
 from headrace.pipeline.partitions import partition_around_mmas

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
 
@@ -77,34 +77,44 @@ def _sums_registers(team: Team, target: Target) -> int:
     return max(sizes, default=0) + (64 if team.first_warp == 0 else 24 if sizes else 0)
 
 
-def room_for_two_blocks(
+def foresee_depth(
     kernel: Kernel, warps: int, stages_of: Callable[[ir.For], int], target: Target, guards: Guards, remarks: Remarks
 ) -> tuple[int, int] | None:
-    """A depth, and bytes to stage stores in, with which a second block would fit beside one that has a lone warpgroup.
+    """A depth, and bytes to stage stores in, that suit a partitioned kernel: its rings' sizes are known in advance.
 
-    That warpgroup leaves the tensor cores idle between its dots, and another block fills the gaps. It is worth storing
-    in slices and one stage less, unless the kernel loops over tiles itself: then its grid has one block for each.
+    A lone warpgroup leaves the tensor cores idle between its dots, and a second block would fill the gaps. That is
+    worth storing in slices and one stage less, unless the kernel loops over tiles itself: then its grid is small.
     """
     uses = Uses(kernel.body)
-    if warps != 4 or not target.warpgroup_dots or any(uses.loop_depth(dot) > 1 for dot in kernel.find(ir.Dot)):
-        return None
     sizes: dict[ir.Op | None, int] = defaultdict(int)
     for load in filter(partition_of, kernel.body.walk()):
         sizes[uses.innermost_loop(load)] += sum(prod(tile.shape) * tile.dtype.itemsize for tile in load.results)
     loops = [loop for loop in sizes if isinstance(loop, ir.For)]
     stored = max((prod(op.value.shape) * op.value.dtype.itemsize for op in kernel.find(ir.StoreBox)), default=0)
     deepest = max(map(stages_of, loops), default=0)
-    for stages, staging in (deepest, stored), (deepest, _SLICES), (max(deepest - 1, 2), _SLICES):
-        rings = max((sizes[loop] * min(stages_of(loop), stages) for loop in loops), default=0)
-        if blocks_that_fit(sizes[None] + rings + min(stored, staging) + 512, target) > 1:
-            if stages < deepest:
-                if not guards.assume(Within(PROGRAMS, _CROWD, 1 << 62)):
-                    return None
-                remarks.done(
-                    kernel.location, "occupancy", f"{stages} stages, so that two blocks share a multiprocessor"
-                )
-            return stages, staging
-    return None
+
+    def choices(blocks: int, shallowest: int) -> Iterator[tuple[int, int]]:
+        for stages in range(deepest, min(deepest, max(shallowest, 2)) - 1, -1):
+            rings = max((sizes[loop] * min(stages_of(loop), stages) for loop in loops), default=0)
+            for staging in (stored, 2 * _SLICES, _SLICES):
+                if blocks_that_fit(sizes[None] + rings + min(stored, staging) + 512, target) >= blocks:
+                    yield stages, staging
+
+    lone = warps == 4 and target.warpgroup_dots and all(uses.loop_depth(dot) <= 1 for dot in kernel.find(ir.Dot))
+    if lone and (choice := next(choices(2, deepest - 1), None)):
+        if choice[0] == deepest:
+            return choice
+        if guards.assume(Within(PROGRAMS, _CROWD, 1 << 62)):
+            remarks.done(kernel.location, "occupancy", f"{choice[0]} stages, so that two blocks share a multiprocessor")
+            return choice
+    if (choice := next(choices(1, 2), None)) and choice[0] < deepest:
+        report_shallower(kernel, deepest, choice[0], remarks)
+    return choice
+
+
+def report_shallower(kernel: Kernel, deepest: int, stages: int, remarks: Remarks) -> None:
+    reason = f"{deepest} stages do not fit in shared memory, so there are {stages}"
+    remarks.missed(kernel.location, "full depth", reason, "smaller blocks leave room for more")
 
 
 def blocks_that_fit(shared_bytes: int, target: Target) -> int:
