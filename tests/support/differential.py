@@ -60,7 +60,7 @@ class Mismatch(AssertionError):
 def compare(kernel, grid, engine, options, **arguments):
     """`engine` is "gpu", or the name of a chip to simulate. Gives the compiled kernel.
 
-    `options` are those of the launch, and also the simulator's `seed`, and whether ptxas must `assemble` the code too.
+    `options` are those of the launch, and also the simulator's `seed`, and whether to `assemble` the code too.
     """
     rng, options = np.random.default_rng(0), dict(options)
     environment = {"HEADRACE_CHECKS": "all", "HEADRACE_SEED": str(options.pop("seed", ""))}
