@@ -63,9 +63,13 @@ def write_script(rng, engine, features=()):
     kernel = _Kernel(rng, features)
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 1, 2, 3, 4, 5, 6)}
-    options |= {name: False for name in ("infer_boxes", "persistent", "specialize", "overlap_dots") if kernel.one_in(5)}
-    if kernel.one_in(4, "hints"):
-        options["num_ctas"] = 2
+    options |= {
+        name: False
+        for name in ("infer_boxes", "persistent", "specialize", "overlap_dots", "multicast")
+        if kernel.one_in(5)
+    }
+    if kernel.one_in(2, "clusters"):
+        options["num_ctas"] = kernel.pick(2, 2, 4)
     if kernel.one_in(3):
         options["seed"] = rng.randint(1, 99)
     if kernel.one_in(8):
