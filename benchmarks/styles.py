@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from attention import LOG2E
+from streaming import softmax
 from workload import Problem, add, configs
 
 
@@ -184,4 +185,12 @@ add(
     (64, 8, 8000, 1024),
     (2, 2, 300, 128),
     configs("BM BN num_warps num_stages", (128, 128, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
+)
+add(
+    "styles/long rows",
+    softmax,
+    (1024, 100000),
+    (2, 40000),
+    configs("WAVES STAGES num_warps", (256, 1, 32), (256, 1, 16), (256, 1, 8)),
+    "TB/s",
 )

@@ -269,3 +269,16 @@ def test_effects_that_cannot_be_shared_out_leave_the_program_to_one_block():
 
     assert code.plan.cluster == 1
     assert "inline_asm" in source_line(remark)
+
+
+@triton.jit
+def centred(x, out, N: tl.constexpr):
+    row = tl.load(x + tl.arange(0, N))
+    tl.store(out + tl.arange(0, N), row - tl.max(row))
+
+
+@pytest.mark.parametrize(("n", "spread", "blocks"), [(32768, True, 1), (65536, True, 4), (65536, False, 1)])
+def test_a_row_too_long_for_one_block_is_spread_unasked(n, spread, blocks):
+    code = check(centred, whole(n, dtype="float32", high=999), blank(n), N=n, num_warps=16, spread_rows=spread)
+
+    assert code.plan.cluster == blocks

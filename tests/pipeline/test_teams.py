@@ -277,3 +277,29 @@ def test_the_option_turns_overlap_off():
     loop = busy_loop(run_two_passes(overlap_dots=False))
 
     assert mnemonics(loop.body, ir.Dot, ir.WaitDots, ir.Turn) == ["dot", "wait_dots", "dot", "wait_dots"]
+
+
+@triton.jit
+def windowed(q, k, out, n, top, LIMIT: tl.constexpr = 64):
+    x, acc = tl.load(q + tile(64, 32)), tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        distance = (top + tl.arange(0, 64))[:, None] - (i * 64 + tl.arange(0, 64))[None, :]
+        scores = tl.dot(x, tl.load(k + i * 2048 + tile(64, 32)).T)
+        acc += tl.where((distance >= 0) & (distance < 192), scores, 5.0)
+        acc += tl.where(tl.arange(0, 64)[None, :] < LIMIT, scores, 7.0)
+    tl.store(out + tile(64, 64), acc)
+
+
+@pytest.mark.parametrize("top", [0, 62, 63, 128, 129, 256])
+def test_a_mask_is_skipped_on_the_trips_for_which_it_is_true_everywhere(top):
+    loop = busy_loop(check(windowed, whole(64, 32), whole(5, 64, 32), blank(64, 64), 5, top, **UNASKED))
+
+    (branch,) = loop.body.find(ir.If)
+    assert [select for select in loop.body.find(ir.Select) if select.result.shape] == branch.otherwise.find(ir.Select)
+
+
+def test_a_mask_that_is_never_true_everywhere_is_left_alone():
+    loop = busy_loop(check(windowed, whole(64, 32), whole(5, 64, 32), blank(64, 64), 5, 128, LIMIT=63, **UNASKED))
+
+    assert len(loop.body.find(ir.If)) == 1
+    assert len([op for op in loop.body.ops if isinstance(op, ir.Select) and op.result.shape]) == 1

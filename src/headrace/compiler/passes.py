@@ -16,7 +16,8 @@ def simplify(job: Job) -> None:
 
 def canonicalize(job: Job) -> None:
     """Leave one block's share of the program, in the forms that the analyses understand."""
-    kernel, blocks = job.kernel, job.options.num_ctas if job.budget.cluster else 1
+    kernel = job.kernel
+    blocks = optimize.enough_blocks(kernel, job.options, job.target, job.remarks) if job.budget.cluster else 1
     job.blocks = optimize.spread_over_cluster(kernel, blocks, job.target, job.remarks)
     optimize.boxes_to_pointers(kernel, job.target, job.guards, job.remarks)
     optimize.carry_offsets(kernel)
@@ -36,6 +37,8 @@ def select(job: Job) -> None:
     optimize.choose_dot_units(kernel, target, job.warps, remarks)
     if target.bulk_copies and job.options.infer_boxes:
         optimize.infer_boxes(kernel, alignment, job.guards, remarks)
+    if job.options.overlap_dots:
+        optimize.skip_true_masks(kernel, job.guards, remarks)
     optimize.start_longest_first(kernel, remarks)
     optimize.simplify(kernel)
 
@@ -79,6 +82,7 @@ def schedule(job: Job) -> None:
     kernel, target, options, remarks = job.kernel, job.target, job.options, job.remarks
     if target.streams:
         pipeline.stream_loops(kernel, job.stages_of, target, options, job.warps, job.guards, remarks)
+        optimize.remove_dead_code(kernel)
     else:
         pipeline.schedule_loops(kernel, job.stages_of, job.guards, remarks)
     if target.cache_prefetch and options.prefetch:

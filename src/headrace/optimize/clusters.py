@@ -8,12 +8,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 from headrace import ir
 from headrace.analysis.shares import Axis, Share, Shares
 from headrace.ir import I32, Block, Builder, Kernel, Op, Remarks, Shape, Value
-from headrace.targets import Target
+from headrace.targets import Options, Target
+
+
+def enough_blocks(kernel: Kernel, options: Options, target: Target, remarks: Remarks) -> int:
+    """The blocks to a program: those asked for or, for a row too long for one block's registers, enough to hold it."""
+    longest = max((prod(reduce.sources[0].shape) for reduce in kernel.find(ir.Reduce)), default=0)
+    plain = options.num_ctas == 1 and options.spread_rows and options.guards and not kernel.find(ir.Dot)
+    if not plain or longest <= target.registers // 2 or target.max_cluster == 1:
+        return options.num_ctas
+    blocks = min(longest // (target.registers // 4), target.max_cluster)
+    remarks.done(kernel.location, "more blocks", f"{blocks} to a program, so that {longest} elements fit in registers")
+    return blocks
 
 
 def spread_over_cluster(kernel: Kernel, asked: int, target: Target, remarks: Remarks) -> int:

@@ -12,6 +12,7 @@ from headrace.analysis import Guards, Uses
 from headrace.ir import Kernel, Remarks, Team
 from headrace.ir.plan import PROGRAMS, Within
 from headrace.pipeline.producer import partition_of
+from headrace.pipeline.resources import tile_registers
 from headrace.targets import Target
 
 _GRAIN = 8  # registers are handed out in eights
@@ -128,5 +129,5 @@ def _tile_registers(team: Team, target: Target) -> int:
     for block in team.body.blocks():
         dots = [op for op in block.ops if isinstance(op, ir.Dot)]
         tiles = [dot.result for dot in dots if dot.acc.op not in dots] + [dot.a for dot in dots if dot.a.is_tensor]
-        most = max(most, sum(prod(tile.shape) * tile.dtype.itemsize for tile in tiles))
-    return most // (4 * team.warps * target.lanes)
+        most = max(most, tile_registers(tiles, team.warps * target.lanes))
+    return most

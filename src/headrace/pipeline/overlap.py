@@ -3,11 +3,10 @@
 The graph decides. A *leading* dot needs nothing but loaded tiles. A *trailing* dot needs a leading one's result, by way
 of arithmetic, and feeds nothing but its own accumulator. Leading dots are issued back to back. Trailing ones are put
 off for a stage, so that they run under the next iteration's arithmetic, if registers can hold what waits for them.
+A model of the machine's units says whether each of the two steps pays.
 """
 
 from __future__ import annotations
-
-from math import prod
 
 from headrace import ir
 from headrace.analysis import Uses
@@ -15,8 +14,10 @@ from headrace.analysis.uses import needed_by
 from headrace.ir import Dot, For, Kernel, Op, Placement, Remarks, Value
 from headrace.pipeline.body import is_scheduled, name_yields
 from headrace.pipeline.producer import partition_of
+from headrace.pipeline.resources import interval, tile_registers
 
 _MOST_REGISTERS = 184  # for tiles; addresses, row statistics and temporaries need the rest
+_WORTHWHILE = 0.95  # a second stage costs a prologue and an epilogue
 _ISSUE, _TRAIL, _ARITHMETIC, _OPERANDS = range(4)  # the clusters of a trip
 
 
@@ -30,11 +31,31 @@ def overlap_dots(kernel: Kernel, threads: int, remarks: Remarks) -> None:
         ops = loop.body.ops
         straight = not any(isinstance(op, ir.For | ir.While) or (op.regions and op.all_effects()) for op in ops)
         if straight and sum(map(is_asynchronous, ops)) > 1 and any(map(partition_of, ops)) and not is_scheduled(loop):
-            leading = [op for op in ops if is_asynchronous(op) and _leads(op, loop)]
-            front = needed_by(ops, [dot.result for dot in leading])
-            loop.body.ops = front + [op for op in ops if op not in front]
-            if trailing := _trailing(loop, leading):
-                _put_off(loop, front, trailing, threads, remarks)
+            _reorder(loop, threads, remarks)
+
+
+def _reorder(loop: For, threads: int, remarks: Remarks) -> None:
+    """Take each step that the model expects to pay."""
+    ops = loop.body.ops
+    leading = [op for op in ops if is_asynchronous(op) and _leads(op, loop)]
+    front = needed_by(ops, [dot.result for dot in leading])
+    gathered = front + [op for op in ops if op not in front]
+    written, best = interval(loop, ops), interval(loop, gathered)
+    if best > written:
+        return
+    loop.body.ops = gathered
+    if trailing := _trailing(loop, leading):
+        order = front + trailing + [op for op in gathered if op not in front and op not in trailing]
+        if (staged := interval(loop, order, trailing)) < best * _WORTHWHILE and _put_off(
+            loop, front, trailing, threads, remarks
+        ):
+            best = staged
+    if best < written:
+        remarks.done(
+            loop.location,
+            "overlap",
+            f"its dots run under its arithmetic: {best:.0f} cycles a trip in the model, down from {written:.0f}",
+        )
 
 
 def _leads(dot: Op, loop: For) -> bool:
@@ -61,7 +82,7 @@ def _trailing(loop: For, leading: list[Op]) -> list[Op]:
     return [op for op in ops if op in found]
 
 
-def _put_off(loop: For, front: list[Op], trailing: list[Op], threads: int, remarks: Remarks) -> None:
+def _put_off(loop: For, front: list[Op], trailing: list[Op], threads: int, remarks: Remarks) -> bool:
     ops, dots = loop.body.ops, [op for op in trailing if isinstance(op, Dot)]
 
     def is_computed_from_a_dot(value: Value) -> bool:
@@ -69,10 +90,10 @@ def _put_off(loop: For, front: list[Op], trailing: list[Op], threads: int, remar
 
     waiting = {value for dot in dots for value in (dot.a, dot.b) if is_computed_from_a_dot(value)}
     tiles = [*(op.result for op in ops if isinstance(op, Dot)), *waiting]
-    registers = sum(prod(value.shape) * value.dtype.itemsize for value in tiles) // (4 * threads)
+    registers = tile_registers(tiles, threads)
     if registers > _MOST_REGISTERS:
         remarks.missed(loop.location, "overlap", f"two iterations at once would need {registers} registers for tiles")
-        return
+        return False
     name_yields(loop)
     users = Uses(loop.body).users
     # An operand is made last of all: the dot of the iteration before is still reading its registers until then.
@@ -83,4 +104,4 @@ def _put_off(loop: For, front: list[Op], trailing: list[Op], threads: int, remar
     for op in ops:
         cluster = clusters.get(op, _ARITHMETIC)
         op.placement = Placement(int(cluster == _TRAIL), cluster, partition_of(op))
-    remarks.done(loop.location, "overlap", f"{len(dots)} of its dots run under the next iteration's arithmetic")
+    return True

@@ -30,8 +30,8 @@ class Table:
     @property
     def store(self) -> Placement:
         """Never before its load."""
-        load, planned = self.load(), (self.global_prefetch + self.top, 2 if self.global_prefetch else 3)
-        return Placement(*max(planned, (load.stage, load.cluster)))
+        load, stage, cluster = self.load(), self.global_prefetch + self.top, 2 if self.global_prefetch else 3
+        return Placement(stage, cluster) if stage > load.stage else Placement(load.stage, max(cluster, load.cluster))
 
     def route(self, direct: bool = False) -> Route:
         """The way of a tile through shared memory. A `direct` copy is its own store."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from math import prod
-
 from headrace import ir
 from headrace.ir import Builder, Effect, For, Kernel, Op
 from headrace.pipeline.overlap import is_asynchronous
+from headrace.pipeline.resources import cost_of
 
 
 def take_turns(kernel: Kernel) -> None:
@@ -30,11 +29,10 @@ def take_turns(kernel: Kernel) -> None:
 
 def _alternates(loop: For) -> bool:
     ops = loop.body.ops
-    sizes = [prod(op.result.shape) for op in ops if is_asynchronous(op)]
-    special = sum(prod(op.result.shape) for op in ops if isinstance(op, ir.Unary | ir.Extern))
+    cost = cost_of(*ops)
     # A dot that reads what the team itself put in shared memory needs a barrier, which would come inside its turn.
     fills = any(isinstance(op, ir.WriteShared | ir.Convert | ir.CopyAsync | ir.CopyBoxIn) for op in loop.body.walk())
-    return len(sizes) > 1 and special >= min(sizes) and not fills
+    return sum(map(is_asynchronous, ops)) > 1 and 8 * cost.special >= cost.tensor and not fills
 
 
 def _ends_turn(op: Op) -> bool:

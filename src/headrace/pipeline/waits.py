@@ -113,6 +113,10 @@ def _conflicts(op: Op, operands: set[Value], flight: _Flight) -> bool:
         return any(
             _is_shallow(buffer) and buffer in op.buffers for release in flight.releases for buffer in release.buffers
         )
+    if isinstance(op, ir.If) and all(
+        flight.result in (*arm.yields, *(v for inner in arm.ops for v in inner.operands)) for arm in op.regions
+    ):
+        return True
     if isinstance(op, ir.If) and flight.releases and any(arm.find(ir.WaitSignal) for arm in op.regions):
         return True
     if isinstance(op, Dot) and op.unit == "warpgroup" and op.imprecise_run is None:

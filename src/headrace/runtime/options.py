@@ -25,6 +25,7 @@ class LaunchOptions:
     persistent: bool = True
     specialize: bool = True
     multicast: bool = True
+    spread_rows: bool = True
     overlap_dots: bool = True
     prefetch: bool = True
     global_prefetch: int = 0

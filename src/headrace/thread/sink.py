@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from headrace.thread.code import Code, Instr, Kind, Node, Operand, Reg, Touch
 
 _UNPACKING = ("halves", "shl", "and", "cast")
-_CROSSED = ("barrier", "store_shared")  # any other effect may begin a sequence that nothing may interrupt
 
 
 def sink_unpacking(code: Code) -> None:
@@ -30,7 +29,7 @@ def sink_unpacking(code: Code) -> None:
         if isinstance(node, Instr) and _unpacks(node):
             waiting[node] = None
             continue
-        if isinstance(node, Instr) and (node.kind is not Kind.EFFECT or node.op in _CROSSED):
+        if isinstance(node, Instr) and _may_be_crossed(node):
             place(map(_source, (*node.args, node.when or 0)) if waiting else ())
         elif not isinstance(node, Touch):
             place(list(waiting))
@@ -43,6 +42,11 @@ def sink_unpacking(code: Code) -> None:
 
 def _source(value: Operand) -> Instr | None:
     return value.source if isinstance(value, Reg) else None
+
+
+def _may_be_crossed(instr: Instr) -> bool:
+    """Barriers and stores may. Any other effect may begin a sequence that nothing must interrupt, as a fence does."""
+    return instr.kind is not Kind.EFFECT or instr.op == "barrier" or (bool(instr.args) and not instr.results)
 
 
 def _unpacks(instr: Instr) -> bool:
