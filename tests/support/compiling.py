@@ -68,6 +68,11 @@ class Compiled:
         return self.compilation.plan
 
     @property
+    def text(self):
+        """What the back end printed."""
+        return self.compilation.texts[self.target.language]
+
+    @property
     def ptx(self):
         return self.compilation.texts["ptx"]
 
@@ -201,7 +206,7 @@ def _run(variant, args, grid, device):
     def launch_without(refused):
         code = variant(refused)
         if device == "cpu":
-            engine = host.Simulator(code.plan, [f"argument {i}" for i in range(len(args))], code.ptx)
+            engine = host.Simulator(code.plan, [f"argument {i}" for i in range(len(args))], code.text)
         else:
             gpu, plan = cuda.device(), code.plan
             cubin = replace(code, target=gpu.target).assemble().cubin

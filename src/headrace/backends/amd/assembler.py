@@ -46,6 +46,7 @@ def assembly(text: str, target: Target) -> str:
     """The same code as AMDGCN assembly."""
     with _in_llvm:
         machine, module = _optimized(text, target)
+        machine.set_asm_verbosity(True)
         return machine.emit_assembly(module)
 
 

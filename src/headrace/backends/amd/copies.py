@@ -78,6 +78,7 @@ def wait_copies(cx: Lowering, op: ir.WaitCopies) -> None:
     cx.b.emit("wait_copies", detail=op.pending)
     for buffer in op.buffers:
         cx.b.touch(cx.views[buffer].region, Use.WRITE_DONE)
+    cx.b.barrier()  # other waves read what was copied. Here, it also lets the next copies overwrite what they have read
 
 
 def count_waits(top: Code) -> None:

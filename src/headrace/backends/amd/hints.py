@@ -1,4 +1,4 @@
-"""Hints to LLVM's instruction scheduler, which `schedule_hint` chooses."""
+"""Hints to LLVM's instruction scheduler. `schedule_hint` chooses those that interleave."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from functools import wraps
 from typing import Any
 
 from headrace import ir
-from headrace.backends.amd.intrinsics import Intrinsic, is_call
+from headrace.backends.amd.intrinsics import Intrinsic, call, is_call
 from headrace.lower import shared
 from headrace.lower.context import Lowering, Rules
 from headrace.thread import Code, Instr, Kind, Loop
 
 RULES = Rules()
 
-_MFMA, _GLOBAL_READ, _SHARED_WRITE = 0x8, 0x20, 0x200  # the classes of llvm.amdgcn.sched.group.barrier
+_SCALAR, _MFMA, _GLOBAL_READ, _SHARED_WRITE = 0x4, 0x8, 0x20, 0x200  # LLVM's classes of instructions
 _ATTENTION = 2  # the strategy of llvm.amdgcn.iglp.opt that interleaves exponentials with MFMAs
 
 
@@ -31,7 +31,12 @@ def labelled(rule: Callable[[Lowering, Any], None]) -> Callable[[Lowering, Any],
     return marked
 
 
-RULES[ir.WriteShared] = labelled(shared.write_shared)
+@RULES.rule(ir.WriteShared)
+@labelled
+def write_shared(cx: Lowering, op: ir.WriteShared) -> None:
+    """Left to itself, LLVM packs a prefetched tile as early as it can, and so waits for it before the dot."""
+    call(cx.b, "amdgcn.sched.barrier", "void", ("i32", _SCALAR | _MFMA), kind=Kind.EFFECT)  # only those may cross
+    shared.write_shared(cx, op)
 
 
 def add_hints(top: Code, hint: str) -> None:

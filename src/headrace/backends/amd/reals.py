@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -12,6 +13,8 @@ from headrace.backends.amd.intrinsics import call
 from headrace.ir import F64, I32
 from headrace.thread import Operand, ThreadBuilder
 from headrace.thread.floats import encode
+
+_NODES = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +113,7 @@ class Real:
 
     def fitted(self, function: Callable[[float], float]) -> Real:
         """A smooth function of -1 to 1, by its Chebyshev series."""
-        return self.polynomial(_fit(function, max(self.tolerance, 2.0**-52)))
+        return self.polynomial(_fit(function, self.tolerance))
 
 
 Number = Real | float
@@ -120,8 +123,11 @@ Number = Real | float
 def _fit(function: Callable[[float], float], tolerance: float) -> list[float]:
     from numpy.polynomial import chebyshev
 
-    terms = chebyshev.chebinterpolate(lambda nodes: list(map(function, nodes)), 40)
-    length = next((n for n in range(2, 26) if max(abs(terms[n : n + 2])) < tolerance), 26)
+    cosines = [math.sin(math.pi * (abs(step - 2 * _NODES) - _NODES) / (2 * _NODES)) for step in range(4 * _NODES)]
+    samples = {step: function(cosines[step]) for step in range(1, 2 * _NODES, 2)}
+    sums = (math.fsum(value * cosines[n * step % len(cosines)] for step, value in samples.items()) for n in range(28))
+    terms = [total * (2 if n else 1) / _NODES for n, total in enumerate(sums)]  # NumPy's own are a digit worse
+    length = next((n for n in range(2, 26) if max(map(abs, terms[n : n + 2])) < tolerance), 26)
     return chebyshev.cheb2poly(terms[:length]).tolist()
 
 
