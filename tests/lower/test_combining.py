@@ -207,3 +207,15 @@ def mapping(out, FUNCTION: tl.constexpr):
 def test_code_that_each_thread_runs_alone_cannot_act_for_the_program(function, complaint):
     with pytest.raises(ir.CompileError, match=f"applied to scalars and cannot .* {complaint}"):
         mapping[(1,)](np.zeros(128, np.int32), function)
+
+
+@on_one_chip
+def test_weights_stay_packed_until_a_reduction_is_over(engine):
+    p, rng = Program(4, 8), np.random.default_rng(0)
+    weights = p.add(ir.Cast(p.load(small_numbers(rng, 1024, ir.BF16), ir.BF16), ir.F32))
+    x = p.load(small_numbers(rng, 1024, ir.F32), ir.F32)
+    total = p.add(ir.Broadcast(p.add(ir.Reduce((x,), 0, by("add", ir.F32))), (1024,)), x.layout)
+    p.store(p.add(ir.Binary("mul", total, weights)))
+    p.check(engine)
+    before, after = p.compile("sm_90")[1].split("bar.sync")
+    assert [part.count(str(0xFFFF_0000)) for part in (before, after)] == [0, 4]
