@@ -151,9 +151,9 @@ def applied(X, Y, Z, F: tl.constexpr, TWO: tl.constexpr):
     tl.store(Z + at, F(tl.load(X + at), tl.load(Y + at)) if TWO else F(tl.load(X + at)))
 
 
-FUNCTIONS = {name: getattr(np, name) for name in ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "sin", "cos", "tan"]}
-FUNCTIONS |= {name: getattr(np, name) for name in ["sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "rint"]}
-FUNCTIONS |= {name: getattr(np, name) for name in ("atan2", "hypot", "pow", "fmod", "copysign", "isnan", "isinf")}
+IN_NUMPY = """exp exp2 expm1 log log2 log10 log1p cbrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh rint
+    atan2 hypot pow fmod copysign isnan isinf"""
+FUNCTIONS = {name: getattr(np, name) for name in IN_NUMPY.split()}
 FUNCTIONS |= {"erf": np.vectorize(math.erf), "erfc": np.vectorize(math.erfc), "rsqrt": lambda x: 1 / np.sqrt(x)}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 2.0]
 
@@ -197,8 +197,10 @@ def updated(X, Y, Old, KIND: tl.constexpr):
         ("add", "int64"),
         ("max", "float32"),
         ("min", "uint32"),
-    ]
-    + [("min", "int32"), ("xor", "int32"), ("xchg", "float32")],
+        ("min", "int32"),
+        ("xor", "int32"),
+        ("xchg", "float32"),
+    ],
 )
 def test_atomics_give_every_holder_the_old_value(kind, dtype):
     args = whole(32, dtype=dtype), whole(32, dtype=dtype, seed=1), blank(33, dtype=dtype)
@@ -236,7 +238,7 @@ def test_reductions_and_scans_span_64_lanes(warps):
 
 
 def test_a_masked_load_takes_no_branch_and_is_as_wide_as_its_alignment():
-    code = compiled(gemm, *gemm_arguments(), chip="gfx942", num_warps=2, num_stages=2)
+    code = compiled(gemm, *gemm_arguments(), chip="gfx950", num_warps=2, num_stages=2)
     loop = re.search(r"(?s)Loop Header.*?s_cbranch", assembly(code.text, code.target))[0]
 
     assert re.findall(r"global_load\w+", loop) == ["global_load_dwordx4"] * 2

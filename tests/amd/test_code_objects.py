@@ -6,10 +6,11 @@ import struct
 import subprocess
 
 import pytest
-from cdna import gemm, gemm_arguments, on_both_chips
-from compiling import compiled
+from cdna import gemm_arguments, on_both_chips
+from compiling import compiled, tile
 
 import headrace as triton
+import headrace.language as tl
 from headrace.backends.amd import assembler
 from headrace.backends.binary import AssemblerError
 from headrace.runtime.kernel import GPUTarget
@@ -17,10 +18,19 @@ from headrace.runtime.source import ASTSource
 from headrace.targets import GFX942
 
 
+@triton.jit
+def gemm(A, B, C, K):
+    """It does not ask for the grid's size, whose hidden arguments an llvm-readelf before 15 does not know."""
+    acc = tl.zeros((64, 64), tl.float32)
+    for k in range(0, K, 32):
+        acc = tl.dot(tl.load(A + k * 64 + tile(64, 32)), tl.load(B + k * 64 + tile(32, 64), tile(32, 64) < K), acc)
+    tl.store(C + tile(64, 64), acc)
+
+
 def ahead_of_time(chip="gfx942", **options):
     signature = {"A": "*fp16", "B": "*fp16", "C": "*fp32", "K": "i32"}
     attrs = {(i,): [["tt.divisibility", 16]] for i in range(4)}
-    source = ASTSource(gemm, signature, {"S": 64, "BK": 32, "STAGES": None}, attrs)
+    source = ASTSource(gemm, signature, {}, attrs)
     return triton.compile(source, target=GPUTarget("hip", chip, 64), options=options)
 
 

@@ -235,7 +235,9 @@ def test_another_chip_is_named_in_the_error(mock):
 def test_the_stream_options_can_be_tuned(mock):
     options = [{"local_prefetch": 1}, {"use_async_copy": True, "global_prefetch": 1}]
     tuned = triton.autotune(
-        [triton.Config(each, num_warps=2) for each in options], key=[], do_bench=lambda run, **_: [run() and 1.0] * 3
+        [triton.Config(each, num_warps=2) for each in options],
+        key=[],
+        do_bench=lambda run, **_: [1.0 for _ in [run()] * 3],
     )(gemm)
     args, wanted = on_device()
     tuned[(3,)](*args)

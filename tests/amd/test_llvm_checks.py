@@ -16,7 +16,9 @@ def run(change=lambda text: text, *, direct=True, missing_bytes=0, shared_bytes=
     a, b, c, depth = gemm_arguments(5)
     code = compiled(gemm, a, b, c, depth, chip="gfx950", num_warps=2, num_stages=3, use_async_copy=direct)
     params = [struct.pack("Q", array.ctypes.data) for array in (a, b, c)] + [struct.pack("i", depth)]
-    memory = [simulate.Allocation(name, x.ctypes.data, x.nbytes - missing_bytes) for name, x in zip("abc", (a, b, c))]
+    memory = [
+        simulate.Allocation(name, x.ctypes.data, x.nbytes - missing_bytes) for name, x in (("a", a), ("b", b), ("c", c))
+    ]
     shared_bytes, checks = shared_bytes or code.plan.shared_bytes, simulate.Checks(seed=seed)
     llvm.load(change(code.text)).launch((5,), params, memory, shared_bytes=shared_bytes, checks=checks)
     return np.array_equal(c[4], 1 + a.astype(float) @ b.astype(float))

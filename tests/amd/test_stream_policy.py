@@ -179,10 +179,7 @@ def obstructed(A, C, Scales, n, BY: tl.constexpr):
     acc = tl.zeros((32, 32), tl.float32)
     for i in range(n):
         a = tl.load(A + i * 1024 + tile(32, 32))
-        if BY == "two swizzles":
-            acc = tl.dot(a, a, acc)
-        else:
-            acc = tl.dot(a, a.T, acc)
+        acc = tl.dot(a, a if BY == "two swizzles" else a.T, acc)
         if BY == "another use":
             acc += a
         if BY == "a scalar":

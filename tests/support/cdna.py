@@ -14,7 +14,7 @@ on_both_chips = pytest.mark.parametrize("chip", CHIPS)
 
 @triton.jit
 def gemm(A, B, C, K, S: tl.constexpr = 32, BK: tl.constexpr = 32, STAGES: tl.constexpr = None):
-    """Program `p` makes `p` trips, of which the last of all is ragged. A is contiguous along the depth, and B is not."""
+    """Program `p` makes `p` trips, and the last of all is ragged. A is contiguous along the depth, and B is not."""
     side, ks = tl.arange(0, S), tl.arange(0, BK)
     acc = tl.full((S, S), 1.0, tl.float32)
     for k in tl.range(0, tl.program_id(0) * BK, BK, num_stages=STAGES):

@@ -71,7 +71,7 @@ def _instruction(op: ir.Dot, fragment: Fragment) -> tuple[str, str, Sequence[int
 def read_transposed(
     cx: Lowering, base: Operand, offsets: Mapping[int, int], layout: Layout, bits: int
 ) -> list[Operand] | None:
-    """`ds_read_b64_tr`, if it fits. Sixteen lanes name rows of sixteen elements, 8 bytes each, and each gets a column."""
+    """`ds_read_b64_tr`, if it fits. Sixteen lanes read rows of sixteen elements, and each gets a column."""
     run, axes = log2(64 // bits), [axis_bits(layout.shape, axis) for axis in range(len(layout.shape))]
     along = layout.lanes[:run]
     same_axis = [bit for axis in axes if along[0] in axis for bit in axis]

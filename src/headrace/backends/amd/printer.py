@@ -21,11 +21,6 @@ _DATA_LAYOUT = (
     "p9:192:256:256:32-i64:64-v16:16-v24:32-v32:32-v48:64-v96:128-v192:256-v256:256-v512:512-v1024:1024-v2048:2048-"
     "n32:64-S32-A5-G1-ni:7:8:9"
 )
-_INPUTS = (  # what a launch sets up for a kernel, unless told not to
-    *("workitem-id-y", "workitem-id-z", "workgroup-id-y", "workgroup-id-z", "dispatch-id", "lds-kernel-id"),
-    *("implicitarg-ptr", "dispatch-ptr", "queue-ptr", "hostcall-ptr", "heap-ptr", "default-queue"),
-    *("multigrid-sync-arg", "completion-action", "flat-scratch-init"),
-)
 _SCOPES = {"cta": ' syncscope("workgroup")', "gpu": ' syncscope("agent")', "sys": ""}
 _NO_WAIT_FOR_SHARED, _WAIT_FOR_SHARED = 0x0F70, 0xC07F  # s_waitcnt: lgkmcnt is bits 8-11, vmcnt bits 0-3 and 14-15
 
@@ -49,8 +44,6 @@ def print_module(code: Code, plan: LaunchPlan, target: Target, options: Options,
         attributes["amdgpu-waves-per-eu"] = str(options.waves_per_eu)
     if options.schedule_hint == "memory-bound-attention":
         attributes["amdgpu-sched-strategy"] = "iterative-ilp"
-    asked = {name.removeprefix("amdgcn.").replace(".", "-") for name in printer.declarations}
-    attributes |= {f"amdgpu-no-{name}": "" for name in _INPUTS if name not in asked}
     flags = {"amdhsa_code_object_version": 500, "Debug Info Version": 3}
     listed = ", ".join(printer.metadata(f'!{{i32 1, !"{name}", i32 {value}}}') for name, value in flags.items())
     params = ", ".join(map(str, printer.params))

@@ -1,4 +1,4 @@
-"""The LLVM IR for the thread IR's arithmetic. Where LLVM leaves a result undefined and tile IR does not, it says more."""
+"""The LLVM IR for the thread IR's arithmetic, with care where LLVM leaves a result undefined and tile IR does not."""
 
 from __future__ import annotations
 
@@ -37,7 +37,9 @@ def spell(w: Writer, instr: Instr, fp_fusion: bool) -> Typed:
         return _compare(w, op, dtype, *values)
     if dtype.is_float:
         return _float(w, op, dtype, values, " contract" * (fp_fusion and instr.detail != "unfused"))
-    return _shift(w, op, dtype, *values, ones(args[1])) if op in ("shl", "shr") else _integer(w, op, dtype, *values)
+    if op in ("shl", "shr"):
+        return _shift(w, op, dtype, values[0], values[1], ones(args[1]))
+    return _integer(w, op, dtype, *values)
 
 
 def _binary(w: Writer, opcode: str, left: Typed, right: Typed | int, metadata: str = "") -> Typed:

@@ -24,12 +24,13 @@ from .syntax import Malformed, Tokens, Type
 SHARED = 3
 
 _COPY_BYTES = {"gfx942": (4,), "gfx950": (4, 16)}
-_UPDATES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
+_UPDATES: dict[str, Callable[..., np.ndarray]] = {
     **dict.fromkeys(("add", "fadd"), np.add),
     **dict.fromkeys(("min", "umin", "fmin"), np.fmin),
     **dict.fromkeys(("max", "umax", "fmax"), np.fmax),
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
     "xchg": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
 }
 
 
@@ -161,11 +162,11 @@ def _atomic(d: Decoder, opcode: str, tokens: Tokens) -> Value:
         tokens.expect(",")
         operands.append(d.typed(tokens))
     type, how = operands[0].type, Access.READ | Access.WRITE | _ordering(tokens)
-    if opcode == "atomicrmw" and operation not in _UPDATES:
+    operation = operation if opcode == "atomicrmw" else "cas"
+    if operation not in _UPDATES:
         raise Malformed(f"the simulator does not model an atomic `{operation}`")
     dtype = FORMATS[type.name].dtype if type.is_float else raw(type.bits, operation in ("min", "max"))
-    update = _UPDATES.get(operation) or (lambda old, expected, new: np.where(old == expected, new, old))
-    result = d.blank(type)
+    update, result = _UPDATES[operation], d.blank(type)
 
     def combine(*rows: np.ndarray) -> np.ndarray:
         return update(*(each.view(dtype) for each in rows)).view(np.uint8)

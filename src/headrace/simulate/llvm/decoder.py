@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class Value:
 
 
 Handler = Callable[..., Value | None]
+HandlerT = TypeVar("HandlerT", bound=Handler)
 STATEMENTS: dict[str, Handler] = {}
 """By opcode. Each is given the decoder, the opcode and the tokens after it."""
 INTRINSICS: dict[str, Handler] = {}
@@ -41,8 +42,8 @@ _CONSTANT_CASTS = ("ptrtoint", "inttoptr", "bitcast", "addrspacecast")
 _WORDS = {"true": 1, "false": 0, "null": 0, "zeroinitializer": 0, "poison": POISON, "undef": POISON}
 
 
-def decodes(table: dict[str, Handler], *names: str) -> Callable[[Handler], Handler]:
-    def register(handler: Handler) -> Handler:
+def decodes(table: dict[str, Handler], *names: str) -> Callable[[HandlerT], HandlerT]:
+    def register(handler: HandlerT) -> HandlerT:
         table.update(dict.fromkeys(names, handler))
         return handler
 
