@@ -206,3 +206,17 @@ def tangled(a, b, c, steps):
 
 def test_sums_may_take_any_way_through_loops_and_branches():
     assert len(check(tangled, *gemm_arguments(6)).expanded.find(ir.Mma)) == 3
+
+
+@triton.jit
+def displaced(a, b, c):
+    """The first dot takes the buffer in which the sums arrive, so they are read before the second can ignore them."""
+    acc, x, y = tl.zeros((128, 32), tl.float32), tl.load(a + tile(128, 32)), tl.load(b + tile(32, 32))
+    for i in range(3):
+        following = tl.dot(x + i.to(tl.float16), y)
+        tl.store(c + i * 4096 + tile(128, 32), tl.dot(x, y, acc))
+        acc = following
+
+
+def test_zeros_are_stored_after_all_if_they_will_be_read():
+    check(displaced, *gemm_arguments(1, tiles=3)[:3], **PLAIN)

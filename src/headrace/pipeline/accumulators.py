@@ -247,7 +247,9 @@ class _Mover:
         heirs = [user for user in heirs if not self.family.keys().isdisjoint(user.results)]
         match self.uses.users[loop.carried[i]]:
             case [Dot(unit="tensor") as dot] if dot.acc is loop.carried[i] and self.uses.block[dot] is loop.body:
-                return is_false_at_first(loop, dot.accumulate) and (loop.entered or not heirs)
+                inside = [op for op in self.family[loop.results[i]].ops if self.uses.ancestor_in(loop.body, op)]
+                comes_first = min(inside, key=self.uses.order.__getitem__, default=None) is dot
+                return comes_first and is_false_at_first(loop, dot.accumulate) and (loop.entered or not heirs)
         return False
 
 

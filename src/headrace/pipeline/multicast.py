@@ -75,7 +75,7 @@ def _recipe(copy: CopyBoxIn, uses: Uses) -> tuple[Value, list[Op]] | None:
     loops = list(uses.enclosing(copy))[:-1]
     ring = ir.buffer_of(ir.allocation_of(copy.view))
     large = prod(copy.shape) * ring.dtype.itemsize >= _SMALLEST and len(ring.shape) > 1 and ring.shape[0] >= 16
-    if not large or ring.slots == 1 or copy.when is not None or not isinstance(copy.map.op, ir.HostMap):
+    if not large or ring.slots == 1 or copy.when or copy.rows or not isinstance(copy.map.op, ir.HostMap):
         return None
     outermost = loops[-1] if loops else None
     if not isinstance(outermost, For) or not outermost.independent or not all(isinstance(op, For) for op in loops):
