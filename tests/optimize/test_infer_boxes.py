@@ -198,3 +198,21 @@ def test_overlapping_arguments_are_read_after_they_are_written():
 
     assert code.refused
     assert code.missed("prefetch")
+
+
+@triton.jit
+def counted_from(a, b, out, start, n, BACK: tl.constexpr):
+    left, acc = a + tile(64, 32), tl.zeros((64, 32), tl.float32)
+    for i in range(start, start + n):
+        rows = i * 64 + tl.arange(0, 64)[:, None]
+        x = tl.load(a + (rows - start * 64) * 32 + tl.arange(0, 32), rows < 1 << 30) if BACK else tl.load(left)
+        acc = tl.dot(x, tl.load(b + tile(32, 32)), acc)
+        left += 2048
+    tl.store(out + tile(64, 32), acc)
+
+
+@pytest.mark.parametrize(("back", "boxes"), [(False, 2), (True, 1)])
+def test_the_base_of_a_map_is_never_before_its_argument(back, boxes):
+    code = check(counted_from, whole(3, 64, 32), whole(32, 32), blank(64, 32), 1 << 20, 3, BACK=back, **BOXES)
+
+    assert loads(code)[0] == boxes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -23,6 +23,8 @@ from headrace.targets import Options, Target
 
 _MACHINES: dict[str, type[Nvidia | Amd]] = {"cuda": Nvidia, "hip": Amd}
 _KEPT = {"simplify": "tile", "schedule": "scheduled", "allot": "expanded"}  # the name of the IR after these passes
+
+Watch = Callable[[str, Job], None]
 
 
 @dataclass(frozen=True)
@@ -46,16 +48,23 @@ def _without_collection() -> Iterator[None]:
 
 @_without_collection()
 def compile_kernel(
-    kernel: Kernel, target: Target, options: Options, refused: frozenset[Guard] = frozenset()
+    kernel: Kernel,
+    target: Target,
+    options: Options,
+    refused: frozenset[Guard] = frozenset(),
+    watch: Watch | None = None,
 ) -> Compilation:
-    """Compile without assuming any of the guards that launches have `refused`. `kernel` is left as it is."""
+    """Compile without assuming any of the guards that launches have `refused`. `kernel` is left as it is.
+
+    `watch` is shown the job after each pass, by name. If the result does not fit, the passes start again.
+    """
     deepest = max([options.num_stages, *(loop.num_stages or 1 for loop in kernel.find(ir.For))])
     budget = Budget()
     while True:
         job = Job(kernel.clone(), target, options, budget, Guards(refused, options.guards))
         budget.explain(kernel, deepest, job.remarks)
         try:
-            return _compile(job)
+            return _compile(job, watch)
         except OutOfResources as error:
             if error.name == TENSOR_MEMORY:
                 budget = budget.tighter_in_tensor_memory()
@@ -65,19 +74,26 @@ def compile_kernel(
                 raise
 
 
-def _compile(job: Job) -> Compilation:
-    kernel, target, options, texts = job.kernel, job.target, job.options, {}
+def _compile(job: Job, watch: Watch | None) -> Compilation:
+    texts = {}
     for name, step in PASSES.items():
         step(job)
         if name in _KEPT:
-            texts[_KEPT[name]] = print_kernel(kernel)
-    warps = job.warps
+            texts[_KEPT[name]] = print_kernel(job.kernel)
+        if watch:
+            watch(name, job)
+    return emit(job, texts)
+
+
+def emit(job: Job, texts: dict[str, str]) -> Compilation:
+    """Lower a kernel that has been through the passes, and add its assembly to `texts`."""
+    kernel, target, options, warps = job.kernel, job.target, job.options, job.warps
     if job.occupancy:
         warps, options = job.occupancy.warps, replace(options, maxnreg=job.occupancy.registers)
     machine = _MACHINES[target.vendor](target, options)
     cx = Lowering(kernel, machine, target, warps, job.remarks)
     cx.exchange_bytes = job.budget.exchange_bytes
-    lowered = lower_kernel(cx, job.guards, job.blocks)
+    lowered = job.lowered = lower_kernel(cx, job.guards, job.blocks)
     plan = LaunchPlan(
         machine.entry_name(kernel.name),
         tuple(param.dtype.name for param in kernel.params),

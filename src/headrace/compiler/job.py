@@ -8,6 +8,7 @@ from headrace import ir
 from headrace.analysis import Guards
 from headrace.compiler.fitting import Budget
 from headrace.ir import Kernel, Remarks
+from headrace.lower.kernel import Lowered
 from headrace.pipeline import TensorMaps
 from headrace.pipeline.occupancy import Occupancy
 from headrace.targets import Options, Target
@@ -28,6 +29,7 @@ class Job:
     paired: bool = False
     unasked: bool = False  # whether there are teams that no loop asked for
     occupancy: Occupancy | None = None
+    lowered: Lowered | None = None
     maps: TensorMaps = field(init=False)
 
     def __post_init__(self) -> None:

@@ -67,8 +67,13 @@ def _arrange(bits: Bits, low: Bits, itemsize: int, written: Bits, read: Bits) ->
 
 def _conflicts(offsets: dict[int, int], serving: Bits) -> int:
     """How many different words the fullest bank is asked for."""
-    words = [offsets[bit] >> 2 for bit in serving if bit]
-    return 1 << (_rank(words) - _rank(word % (_SERVING // 4) for word in words))
+    return ways([offsets[bit] for bit in serving if bit], _SERVING)
+
+
+def ways(steps: Iterable[int], serving_bytes: int) -> int:
+    """The same, for threads whose addresses are the XORs of these steps."""
+    words = [step >> 2 for step in steps]
+    return 1 << (_rank(words) - _rank(word % (serving_bytes // 4) for word in words))
 
 
 def _rank(vectors: Iterable[int]) -> int:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from headrace.ir import U32, Block, Buffer, Kernel, Op, Remarks, Value
+from headrace.ir import U32, Block, Buffer, Kernel, Location, Op, Remarks, Value
 from headrace.layout import Layout, blocked, log2
 from headrace.targets import Options, Target
 from headrace.thread import Operand, Region, ThreadBuilder
@@ -34,6 +34,14 @@ class View:
     region: Region
     address: Operand
     type: Buffer
+
+
+class Sweep(NamedTuple):
+    """How a warp's accesses to a tile in shared memory fall, kept so that bank conflicts can be reported."""
+
+    location: Location | None
+    steps: list[int]  # the bytes that each bit of a thread's number adds
+    width: int  # bytes that one thread moves at once
 
 
 class Machine(Protocol):
@@ -68,6 +76,7 @@ class Lowering:
         self.views: dict[Value, View] = {}
         self.regions: dict[Value, Region] = {}  # of the buffers in tensor memory, whose addresses are scalars
         self.owners: dict[Region, Hashable] = {}  # for the touches of the asynchronous copies that fill each
+        self.sweeps: list[Sweep] = []
         self.exchange_bytes = 32768  # a larger conversion goes through shared memory in rounds
         self.announce: Callable[[Op], None] = lambda op: None  # called before each op's rule
         self.divergent = False  # whether the scalar code being lowered differs from thread to thread

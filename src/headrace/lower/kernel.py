@@ -14,7 +14,7 @@ from headrace.lower import control, convert, elementwise, gather, reduce, scan, 
 from headrace.lower.allocate import allocate
 from headrace.lower.barriers import PerTrip, place_barriers
 from headrace.lower.clusters import place_cluster_barriers, reserve_remote_regions
-from headrace.lower.context import Lowering, Rules
+from headrace.lower.context import Lowering, Rules, Sweep
 from headrace.thread import Code, Region, Use
 from headrace.thread.dead import remove_dead_code
 from headrace.thread.sink import sink_unpacking
@@ -29,6 +29,7 @@ class Lowered:
     code: Code
     shared_bytes: int
     regions: list[Region]
+    sweeps: list[Sweep]
 
 
 def lower_kernel(cx: Lowering, guards: Guards, blocks: int = 1) -> Lowered:
@@ -53,7 +54,7 @@ def lower_kernel(cx: Lowering, guards: Guards, blocks: int = 1) -> Lowered:
     place_barriers(b.top, known_apart)
     remove_dead_code(b.top)
     sink_unpacking(b.top)
-    return Lowered(b.top, shared_bytes, regions)
+    return Lowered(b.top, shared_bytes, regions, cx.sweeps)
 
 
 class _GlobalTouches:

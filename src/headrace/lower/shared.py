@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from headrace import ir
 from headrace.layout import Layout, axis_bits, log2
-from headrace.lower.context import Lowering, Rules, View
+from headrace.lower.context import Lowering, Rules, Sweep, View
 from headrace.thread import Operand, Region, Use
 
 RULES = Rules()
@@ -29,10 +29,22 @@ def vector_bits(layout: Layout, offsets: Offsets, itemsize: int) -> list[int]:
 
 
 def addresses(
-    cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, groups: Sequence[Sequence[int]], rows: Sequence[int]
+    cx: Lowering,
+    base: Operand,
+    offsets: Offsets,
+    layout: Layout,
+    groups: Sequence[Sequence[int]],
+    rows: Sequence[int],
+    width: int = 0,
 ) -> list[Operand]:
-    """The address of the first register of each group, where `rows` is what each bit of a thread's number adds."""
-    own = cx.linear([offsets.get(bit, 0) for bit in rows])
+    """The address of the first register of each group, where `rows` is what each bit of a thread's number adds.
+
+    Given the `width` in bytes of each thread's access, it is recorded as a sweep.
+    """
+    steps = [offsets.get(bit, 0) for bit in rows]
+    if width:
+        cx.sweeps.append(Sweep(cx.b.location, steps, width))
+    own = cx.linear(steps)
     constants = [0]
     for bit in layout.registers:
         constants += [constant ^ offsets.get(bit, 0) for constant in constants]
@@ -45,7 +57,8 @@ def read_tile(cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bit
     if itemsize << len(vector) < 16 and (moved := cx.machine.move_matrices(cx, base, offsets, layout, bits, None)):
         return moved
     groups, values = layout.groups(vector), dict[int, Operand]()
-    for group, address in zip(groups, addresses(cx, base, offsets, layout, groups, layout.threads), strict=True):
+    starts = addresses(cx, base, offsets, layout, groups, layout.threads, itemsize << len(vector))
+    for group, address in zip(groups, starts, strict=True):
         values.update(zip(group, cx.b.load_shared(address, bits, len(group)), strict=True))
     return [values[register] for register in range(len(values))]
 
@@ -65,7 +78,8 @@ def write_tile(
     if narrow and cx.machine.move_matrices(cx, base, offsets, layout, bits, values) is not None:
         return
     groups, writer = layout.groups(vector), cx.b.and_(cx.is_writer(layout), when, 1)
-    for group, address in zip(groups, addresses(cx, base, offsets, layout, groups, layout.threads), strict=True):
+    starts = addresses(cx, base, offsets, layout, groups, layout.threads, itemsize << len(vector))
+    for group, address in zip(groups, starts, strict=True):
         cx.b.store_shared(address, [values[register] for register in group], bits, writer)
 
 

@@ -20,6 +20,7 @@ from headrace.ir import I32, I64, Builder, Edits, Kernel, Remarks, Value
 from headrace.ir.plan import Addressable, Within
 
 _BOUNDLESS = 0x7FFF0000  # the extent of an axis that no mask bounds
+_FARTHEST = 1 << 40  # elements
 _ONE = Polynomial.constant(1)
 _SMALLEST_STORE = 8192  # bytes; a smaller tile is quicker to store directly
 
@@ -113,6 +114,7 @@ class _Finder:
         aligned = [rest, *(axis.stride for axis in axes[:-1])]
         aligned += [inner.extent] if inner.extent is not None and not isinstance(access, ir.Load) else []
         conditions += [self.affine.multiple(length, unit) for length in aligned if self.multiple(length) % unit]
+        conditions.append(self.affine.within(rest, 0, _FARTHEST))  # a map's base must itself be in memory
         for axis in list(axes):
             if axis.unbounded:
                 conditions += self.allow_either_sign(axes, axis, unit)
@@ -202,12 +204,15 @@ class _Finder:
                 stride = Polynomial([(abs(coefficient), tuple(filter(self.affine.is_fixed, atoms)))])
                 origin, terms = terms.divided(stride)
                 axes.insert(0, _Axis(stride, origin=origin, unbounded=is_unbounded))
-        # An origin that counts down needs the fixed terms that it counts down from.
+        # An origin that counts down needs the fixed terms that it counts down from; one that counts up from a fixed
+        # start needs that start taken away.
         rest = self.fixed(rest)
         for axis in axes:
-            if axis.extent is None and any(coefficient < 0 for coefficient, _ in axis.origin):
-                moves, rest = rest.divided(axis.stride)
-                axis.origin += moves
+            if axis.extent is None and not axis.unbounded:
+                moves = rest.divided(axis.stride)[0]
+                if all(coefficient > 0 for coefficient, _ in axis.origin):
+                    moves = Polynomial(term for term in moves if term[0] < 0)
+                axis.origin, rest = axis.origin + moves, rest - moves * axis.stride
         return rest
 
 

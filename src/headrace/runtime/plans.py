@@ -25,6 +25,7 @@ Encoder = Callable[[int, int, Sequence[int], Sequence[int], Sequence[int], int, 
 _DATA_TYPES = {"i32": 3, "i64": 5, "fp16": 6, "fp32": 7, "fp64": 8, "bf16": 9}
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle
+_MAX_ADDRESS = 1 << 56
 _MAX_EXTENT, _MAX_PITCH, _MAX_BOX = 1 << 32, (1 << 40) - 1, 256
 _REMEMBERED = 1024
 _INFIX = {"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "min": "min({}, {})", "max": "max({}, {})"}
@@ -146,7 +147,7 @@ class EncodedMaps(Memo[bytes | None]):
         pitches = [stride * self._itemsize for stride in lows[rank + 1 : -1]]
         narrowest, widest = (min(pitches), max(pitches)) if pitches else (1, 1)
         fits = min(extents) > 0 and max(extents) <= _MAX_EXTENT and narrowest >= 0 and widest <= _MAX_PITCH
-        if self._guarded and not (fits and base and narrowest):
+        if self._guarded and not (fits and 0 < base < _MAX_ADDRESS and narrowest):
             return None
         if base % ALIGNMENT:
             rule = f"base must be 16-byte aligned, but its address is {base:#x}"

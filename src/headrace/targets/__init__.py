@@ -16,6 +16,9 @@ class Target:
     lanes: int = 32
     max_warps: int = 32
     shared_bytes: int = 0  # the most that one program may have
+    reserved_shared_bytes: int = 1024  # what the system takes for each block, besides
+    resident_warps: int = 64  # of a multiprocessor
+    resident_blocks: int = 32
     registers: int = 65536  # 32-bit registers of a multiprocessor
     thread_registers: int = 255
     warpgroup_dots: bool = False  # wgmma
@@ -47,8 +50,10 @@ def _cores(depth: int, *operands: str) -> tuple[tuple[str, int, int], ...]:
 
 
 SM80 = Target("sm_80", "cuda", 80, "sm_80", shared_bytes=166912, cache_prefetch=True)
-SM86 = replace(SM80, name="sm_86", arch=86, assembler_name="sm_86", shared_bytes=101376)
-SM89 = replace(SM86, name="sm_89", arch=89, assembler_name="sm_89", fp8_casts=True)
+SM86 = replace(
+    SM80, name="sm_86", arch=86, assembler_name="sm_86", shared_bytes=101376, resident_warps=48, resident_blocks=16
+)
+SM89 = replace(SM86, name="sm_89", arch=89, assembler_name="sm_89", fp8_casts=True, resident_blocks=24)
 SM90 = Target(
     "sm_90",
     "cuda",
@@ -77,6 +82,8 @@ GFX942 = Target(
     lanes=64,
     max_warps=16,
     shared_bytes=65536,
+    reserved_shared_bytes=0,
+    resident_warps=32,
     registers=131072,
     thread_registers=512,
     language="llir",

@@ -55,7 +55,7 @@ def move_matrices(
     count, groups = 1 << len(matrices), layout.groups((*word, *matrices))
     form = f"sync.aligned.m8n8.x{count}{'.trans' * (along == layout.lanes[2:])}.shared.b16"
     found: dict[int, Operand] = {}
-    starts = addresses(cx, base, offsets, layout, groups, (*rows, *(*matrices, 0, 0)[:2], *layout.warps))
+    starts = addresses(cx, base, offsets, layout, groups, (*rows, *(*matrices, 0, 0)[:2], *layout.warps), 16)
     for group, (address, offset) in zip(groups, map(split, starts), strict=True):
         if values is None:
             text = f"ldmatrix.{form} {_braced(0, count)}, [${count}+{offset}];"
