@@ -31,17 +31,27 @@ class Code:
     remarks: tuple[ir.Remark, ...]
 
 
+def compiler_options(options: LaunchOptions) -> Options:
+    return Options(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Options)})
+
+
 def translate(kernel: ir.Kernel, target: Target, options: LaunchOptions, refused: frozenset[plan.Guard]) -> Code:
     from headrace.compiler import compile_kernel
 
-    chosen = Options(**{field.name: getattr(options, field.name) for field in dataclasses.fields(Options)})
+    chosen, watch = compiler_options(options), None
+    if folder := knobs.compilation.dump:
+        from headrace.explain.dump import Dump
+
+        watch = Dump(folder, kernel, target, chosen, refused)
     with compiling:
-        done = compile_kernel(kernel, target, chosen, refused)
+        done = compile_kernel(kernel, target, chosen, refused, watch)
+    if watch:
+        watch.write(target.language, done.texts[target.language])
     return Code(done.plan, tuple(param.name for param in kernel.params), dict(done.texts), tuple(done.remarks))
 
 
 def stored_code(key: str) -> Code | None:
-    stored = None if knobs.compilation.always_compile else store.read("code", key)
+    stored = None if knobs.compilation.always_compile or knobs.compilation.dump else store.read("code", key)
     return None if stored is None else _decode(json.loads(stored))
 
 

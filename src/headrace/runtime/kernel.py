@@ -7,11 +7,11 @@ from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace import frontend, ir
 from headrace.backends.amd.assembler import assembly
-from headrace.backends.binary import Binary
+from headrace.backends.binary import AssemblerError, Binary
 from headrace.frontend import Aggregate, Argument, Constexpr, Descriptor, Scalar
 from headrace.ir.plan import Guard, LaunchPlan
 from headrace.runtime import code, cuda, host, knobs, launcher, placement, store
@@ -23,6 +23,9 @@ from headrace.runtime.options import LaunchOptions
 from headrace.runtime.placement import Placement
 from headrace.runtime.source import ASTSource
 from headrace.targets import Target, target_named
+
+if TYPE_CHECKING:
+    from headrace.explain import Explanation, Report
 
 _RETREATS = {"overlap_dots": "overlap of dots", "specialize": "warp specialisation"}  # options, in the order given up
 _HARMLESS_SPILL_BYTES = 64
@@ -105,6 +108,10 @@ class _Unshared(dict[Any, Any]):
         return _Unshared, ()
 
 
+made: list[CompiledKernel] | None = None
+"""While `headrace explain` runs a program, every kernel that it makes."""
+
+
 class CompiledKernel:
     """Each step is taken when its result is first needed: the interpreter needs no code, and the simulator no cubin."""
 
@@ -130,6 +137,9 @@ class CompiledKernel:
         self._is_vetted = False
         self._plainer: CompiledKernel | None = None
         self._retreat: tuple[ir.Remark, ...] = ()
+        self.is_twin = False
+        if made is not None:
+            made.append(self)
 
     def __repr__(self) -> str:
         return f"<CompiledKernel {self.src.name} for {self.target.name}>"
@@ -185,7 +195,9 @@ class CompiledKernel:
         return self._variants[failed]
 
     def _twin(self, options: LaunchOptions, refused: frozenset[Guard]) -> CompiledKernel:
-        return CompiledKernel(self.src, self.target, options, refused, self._built)
+        twin = CompiledKernel(self.src, self.target, options, refused, self._built)
+        twin.is_twin = True
+        return twin
 
     def vetted(self, prepare: Callable[[CompiledKernel], object] = bool) -> CompiledKernel:
         """The kernel to load on a GPU: a plainer one, if the compiler's ambition has not survived the assembler.
@@ -218,6 +230,27 @@ class CompiledKernel:
     @property
     def remarks(self) -> tuple[ir.Remark, ...]:
         return self.code.remarks + self._retreat
+
+    def explain(self) -> Explanation:
+        """What the compiler made of each line, and why. Print it, show it in a notebook, or take `.html()`."""
+        from headrace.explain import Explanation
+
+        return Explanation(self._reports())
+
+    def _reports(self) -> list[Report]:
+        """One for the code that a GPU would load, and one for each variant that launches have needed."""
+        from headrace.explain import study
+
+        try:
+            shown, binary = self.vetted(), self.vetted().binary
+        except AssemblerError:
+            shown, binary = self, None
+        variants = self._variants | shown._variants
+        constants = {name: given.value for name, given in self.src.arguments.items() if isinstance(given, Constexpr)}
+        how = self.target, code.compiler_options(shown.options), self.refused
+        with code.compiling:
+            report = study(self.build(), *how, constants, binary, frozenset().union(*variants), shown._retreat)
+        return [report, *(each for variant in variants.values() for each in variant._reports())]
 
     @property
     def asm(self) -> Mapping[str, Any]:

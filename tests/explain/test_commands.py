@@ -1,0 +1,93 @@
+"""`headrace explain`, `headrace opt`, the dump of each pass, and the examples."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from headrace.cli import main
+from headrace.compiler.passes import PASSES
+
+ROOT = Path(__file__).parents[2]
+MATMUL = ROOT / "examples/matmul.py"
+
+
+def python(*words, **environment):
+    command = [sys.executable, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def explain(*words):
+    return python("-m", "headrace", "explain", *words)
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.stem)
+def test_each_example_runs_and_checks_itself(example):
+    ended = python(example)
+    assert ended.returncode == 0, ended.stderr
+    assert re.search("match(es)? NumPy|Caught OutOfBoundsError", ended.stdout)
+
+
+def test_explain_prints_after_the_programs_output():
+    ended = explain("--target", "sm_80", MATMUL)
+    assert ended.stdout.startswith("The product matches NumPy's.\nmatmul for sm_80")
+    assert "pipelining: 4 stages" in ended.stdout
+
+
+def test_json_is_alone_on_stdout_and_the_page_is_written(tmp_path):
+    ended = explain("--json", "--html", tmp_path / "page.html", MATMUL)
+    assert [kernel["name"] for kernel in json.loads(ended.stdout)["kernels"]] == ["matmul"]
+    assert "matches NumPy" in ended.stderr
+    assert (tmp_path / "page.html").read_text().count("<svg") == 1
+
+
+@pytest.mark.parametrize(("ending", "status"), [("sys.exit(3)", 3), ("1 / 0", 1)])
+def test_a_program_gets_its_arguments_and_is_explained_even_if_it_fails(tmp_path, ending, status):
+    script = tmp_path / "script.py"
+    script.write_text(f"{(ROOT / 'examples/vector_add.py').read_text()}\nimport sys\nprint(sys.argv[1:])\n{ending}\n")
+    ended = explain(script, "--json", "x")
+    assert ended.returncode == status
+    assert "['--json', 'x']\nadd for sm_90" in ended.stdout
+
+
+@pytest.fixture(scope="module")
+def dumped(tmp_path_factory):
+    root = tmp_path_factory.mktemp("dump")
+    for folder in ("", root):  # The first run fills the disk cache, which a dump must not be satisfied with.
+        assert python(MATMUL, HEADRACE_TARGET="sm_80", HEADRACE_DUMP=str(folder)).returncode == 0
+    (folder,) = root.iterdir()
+    return folder
+
+
+def opt(capsys, file, passes):
+    status = main(["opt", str(file), "--passes", passes, "--target", "sm_80", "--num-warps", "8", "--num-stages", "4"])
+    return status, *capsys.readouterr()
+
+
+def test_the_dump_has_a_file_for_each_pass(dumped):
+    assert [path.stem[3:] for path in sorted(dumped.glob("*.ir"))] == ["source", *PASSES]
+
+
+def test_opt_takes_a_dump_on_to_the_same_assembly(dumped, capsys):
+    (scheduled,) = dumped.glob("*-schedule.ir")
+    for file, passes in ((dumped / "00-source.ir", "..emit"), (scheduled, "rings..allot,emit")):
+        assert opt(capsys, file, passes)[:2] == (0, (dumped / "kernel.ptx").read_text().rstrip() + "\n")
+
+
+@pytest.mark.parametrize(
+    ("passes", "words"),
+    [("fold", "there is no pass 'fold'"), ("expand..select", "comes after"), ("emit,expand", "must come last")],
+)
+def test_opt_refuses_passes_that_it_cannot_run(dumped, capsys, passes, words):
+    status, _, error = opt(capsys, dumped / "00-source.ir", passes)
+    assert status == 1 and words in error
+
+
+def test_opt_points_at_bad_text(tmp_path, capsys):
+    (tmp_path / "bad.ir").write_text("kernel k() {\n  %x: i32 = nonsense 1\n}\n")
+    assert "line 2" in opt(capsys, tmp_path / "bad.ir", "")[2]
+    assert "cannot read" in opt(capsys, tmp_path / "absent.ir", "")[2]
