@@ -41,7 +41,7 @@ class Failure(NamedTuple):
 
 
 def script_for(seed: int, args: argparse.Namespace) -> str:
-    return write_script(Random(seed), args.target[seed % len(args.target)], args.features)
+    return write_script(Random(seed), args.target[seed % len(args.target)], args.features, args.small)
 
 
 def attempt(script: str) -> Failure | None:
@@ -141,6 +141,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="the number of the first")
     parser.add_argument("--target", nargs="+", default=["sm_90", "sm_90", "sm_80"], help="gpu, or chips to take turns")
     parser.add_argument("--features", nargs="+", default=[], choices=FEATURES, help="what every kernel may use")
+    parser.add_argument("--small", action="store_true", help="fewer statements and trips, and no assembler")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop early, after this long")
     parser.add_argument("--whole", action="store_true", help="do not cut failing kernels down")

@@ -58,9 +58,9 @@ def _stream_options(kernel, stages, body):
     }
 
 
-def write_script(rng, engine, features=()):
-    """The kernel may use the `features` given, besides some that are drawn."""
-    kernel = _Kernel(rng, features)
+def write_script(rng, engine, features=(), small=False):
+    """The kernel may use the `features` given, besides some that are drawn. A `small` one is not assembled."""
+    kernel = _Kernel(rng, features, small)
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 1, 2, 3, 4, 5, 6)}
     options |= {
@@ -72,7 +72,7 @@ def write_script(rng, engine, features=()):
         options["num_ctas"] = kernel.pick(2, 2, 4)
     if kernel.one_in(3):
         options["seed"] = rng.randint(1, 99)
-    if kernel.one_in(8):
+    if not small and kernel.one_in(8):
         options["assemble"] = True
     if engine.startswith("gfx"):
         options |= _stream_options(kernel, options["num_stages"], body)

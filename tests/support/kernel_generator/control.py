@@ -12,7 +12,7 @@ class Control(Writer):
         self.emit("pid = tl.program_id(0)", "programs = tl.num_programs(0)")
         for axis in range(1, len(self.grid)):
             self.emit(f"pid += tl.program_id({axis}) * programs", f"programs *= tl.num_programs({axis})")
-        for _ in range(self.pick(1, 1, 1, 2)):
+        for _ in range(1 if self.small else self.pick(1, 1, 1, 2)):
             if self.one_in(8, "branches"):
                 self.emit(f"if {self.condition()}:", "    return")
             if self.one_in(4, "stores"):
@@ -26,7 +26,7 @@ class Control(Writer):
 
     def loop(self):
         nest = not self.loops and self.has("nests") and not self.one_in(5)
-        most = 5 if nest else _MOST_TRIPS // prod(scope.trips for scope in self.scopes)
+        most = 5 if nest else _MOST_TRIPS // (1 + self.small) // prod(scope.trips for scope in self.scopes)
         trips = self.pick(*[count for count in (3, 0, 1, 2, 3, 4, 5, 7, 8, 9) if count <= most])
         odd, index, scope = self.has("odd loops"), self.name("i"), Scope(trips=max(trips, 1))
         form = self.among((2, "count"), (3, "strided"), (1 + 3 * nest, "persistent"), (4 * odd, "any"), (odd, "while"))
@@ -50,7 +50,7 @@ class Control(Writer):
                 self.loop()
                 self.statements(self.pick(0, 0, 1))
             else:
-                self.statements(self.pick(1, 1, 2, 3))
+                self.statements(self.pick(1, 1, 2, 2 if self.small else 3))
 
     def trip_count(self, most):
         """No more than `most`, and perhaps negative."""

@@ -79,8 +79,8 @@ def spread(vector, axis, shape):
 
 
 class Writer:
-    def __init__(self, rng, features):
-        self.rng = rng
+    def __init__(self, rng, features, small):
+        self.rng, self.small = rng, small
         wildness = self.pick(2, 1, 3, 4, 6)
         self.features = {feature for feature in FEATURES if rng.randrange(10) >= 10 - wildness}
         self.features |= {feature for feature in ("masks", "descriptors", "nests", "warpgroups") if self.one_in(4)}
@@ -93,10 +93,15 @@ class Writer:
         self.m = self.pick(*{1: (16, 32), 2: (32, 16), 4: (64, 64, 64, 32, 128)}.get(self.warps, (64, 128, 128, 32)))
         if self.has("warpgroups"):
             self.warps, self.m = self.pick((4, 64), (8, 128), (4, 128), (8, 64))
-        large = wildness < 3 and self.one_in(5)
+        large = not small and wildness < 3 and self.one_in(5)
         sides = [side for side in (32, 16, 64, 128, 256) if side * self.m <= (4096 if large else 1024) * self.warps]
         self.n, self.k = self.pick(*sides[: 3 + 2 * large]), self.pick(*sides[: 3 + large])
-        self.arguments, self.names, self.scopes, self.fuel = {}, 0, [Scope()], self.pick(4, 8, 12, 20)
+        self.arguments, self.names, self.scopes, self.fuel = (
+            {},
+            0,
+            [Scope()],
+            self.pick(*(4, 6, 8, 12, 20)[: 3 if small else 5]),
+        )
 
     def has(self, feature):
         return feature in self.features
