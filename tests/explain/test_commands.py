@@ -78,6 +78,15 @@ def test_opt_takes_a_dump_on_to_the_same_assembly(dumped, capsys):
         assert opt(capsys, file, passes)[:2] == (0, (dumped / "kernel.ptx").read_text().rstrip() + "\n")
 
 
+def test_a_schedule_edited_by_hand_is_followed_or_refused(dumped, tmp_path, capsys):
+    (scheduled,), edited = dumped.glob("*-schedule.ir"), tmp_path / "edited.ir"
+    edited.write_text(scheduled.read_text().replace("@ stage=3", "@ stage=2"))
+    assert "a ring of 2 buffers" in opt(capsys, edited, "rings..emit")[2]
+    edited.write_text(re.sub(r"(= load .*)stage=0", r"\1stage=4", scheduled.read_text()))
+    status, _, error = opt(capsys, edited, "rings..emit")
+    assert status == 1 and "stage" in error
+
+
 @pytest.mark.parametrize(
     ("passes", "words"),
     [("fold", "there is no pass 'fold'"), ("expand..select", "comes after"), ("emit,expand", "must come last")],

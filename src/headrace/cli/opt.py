@@ -8,9 +8,10 @@ from pathlib import Path
 from headrace.compiler.driver import emit
 from headrace.compiler.job import Job
 from headrace.compiler.passes import PASSES
-from headrace.ir import HeadraceError
+from headrace.ir import For, HeadraceError
 from headrace.ir.text import parse_kernel, print_kernel
 from headrace.ir.verify import verify
+from headrace.pipeline.body import is_scheduled, name_yields, verify_schedule
 from headrace.targets import Options, target_named
 
 _STEPS = [*PASSES, "emit"]
@@ -28,6 +29,9 @@ def main(file: str, passes: str, target: str, num_warps: int, num_stages: int, l
         raise HeadraceError(f"cannot read {file}: {error}") from None
     job = Job(parse_kernel(text), target_named(target), Options(num_warps=num_warps, num_stages=num_stages))
     verify(job.kernel)
+    for loop in filter(is_scheduled, job.kernel.clone().find(For)):  # One written by hand may well be impossible.
+        name_yields(loop)
+        verify_schedule(loop)
     assembly = None
     for name in chosen:
         try:
