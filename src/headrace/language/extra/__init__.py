@@ -1,3 +1,3 @@
 """What lies outside the portable language: the vendor's math library and special instructions."""
 
-from headrace.language.extra import cuda, libdevice
+from headrace.language.extra import cuda, hip, libdevice
