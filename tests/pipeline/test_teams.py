@@ -303,3 +303,19 @@ def test_a_mask_that_is_never_true_everywhere_is_left_alone():
 
     assert len(loop.body.find(ir.If)) == 1
     assert len([op for op in loop.body.ops if isinstance(op, ir.Select) and op.result.shape]) == 1
+
+
+@triton.jit
+def patches(a, b, c, n):
+    acc = tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        x = tl.load(a + (tl.program_id(0) + i) * 1024 + tile(64, 16))
+        acc = tl.dot(x, tl.load(b + (tl.program_id(1) + i) * 1024 + tile(16, 64)), acc)
+    tl.store(c + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * 4096 + tile(64, 64), acc)
+
+
+@pytest.mark.parametrize("grid", [(3, 2), (19, 2)])
+def test_a_grid_is_walked_in_bands_of_which_the_last_may_be_narrow(grid):
+    code = check(patches, whole(20, 64, 16), whole(3, 16, 64), blank(*grid, 64, 64), 2, grid=grid, **UNASKED)
+
+    assert "bands of 16" in code.done("program order")[0].message

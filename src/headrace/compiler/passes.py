@@ -59,6 +59,8 @@ def partition(job: Job) -> None:
         job.budget = Budget(*room or ())
     if options.overlap_dots:
         pipeline.overlap_dots(kernel, job.warps * job.target.lanes, remarks)
+    if options.persistent:
+        optimize.walk_in_bands(kernel, job.guards, remarks)
     job.persistent = options.persistent and optimize.make_persistent(kernel, job.guards, remarks)
     optimize.restart_accumulators(kernel)
     _use_tensor_memory(job)

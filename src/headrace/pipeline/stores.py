@@ -64,7 +64,7 @@ def make_stores_asynchronous(
             b.add(copy.changed(eviction=store.eviction))
         edits.replace(store)
         slices = f"in {shape[-1] // piece[-1]} slices " if piece != shape else ""
-        remarks.done(store.location, "bulk store", f"{slices}through {staging.slots} staging buffers")
+        remarks.done(store.location, "bulk store", f"{slices}through a staging ring of depth {staging.slots}")
     edits.apply()
 
 

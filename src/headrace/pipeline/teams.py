@@ -46,7 +46,7 @@ def split_into_teams(
             received[team] |= channel.receive(group, team, edits)
         for load in (each.load for each in group if each.load):
             how = "bulk" if isinstance(load, ir.LoadBox) else "asynchronous"
-            remarks.done(load.location, "prefetch", f"a producer fills a ring of {depth} buffers with {how} copies")
+            remarks.done(load.location, "prefetch", f"a producer fills a ring of depth {depth} with {how} copies")
     edits.apply()
 
     body, first_warp = Block(ops=[op for op in kernel.body.ops if op not in division.common]), 0
@@ -56,7 +56,9 @@ def split_into_teams(
         first_warp += -(-size // WARPGROUP) * WARPGROUP
     kernel.body.ops = top.ops
     sizes = " + ".join(map(str, division.warps.values()))
-    remarks.done(kernel.location, "warp specialisation", f"{sizes} warps, joined by {len(channels)} channels")
+    remarks.done(
+        kernel.location, "warp specialisation", f"teams of {sizes} warps; channels between them: {len(channels)}"
+    )
 
 
 def _is_innermost(loop: For) -> bool:

@@ -1,0 +1,82 @@
+"""Changing the order in which a grid's programs start. Triton promises none, unless programs wait for each other."""
+
+from __future__ import annotations
+
+from math import log2, prod
+
+from headrace import ir
+from headrace.analysis import Guards, Uses
+from headrace.ir import Builder, Edits, Effect, Kernel, Remarks, Value
+from headrace.ir.plan import PROGRAMS, Within
+
+COUNTABLE = Within(PROGRAMS, 0, 1 << 24)
+_AT_ONCE = 128  # programs with large dots that run at the same time
+
+
+def is_observer(op: ir.Op) -> bool:
+    """Whether a program might wait for another through `op`, or show where or when it runs."""
+    return bool(op.effects & Effect.ORDERS) or isinstance(op, ir.While | ir.InlineAsm | ir.Print | ir.Assert)
+
+
+def walk_in_bands(kernel: Kernel, guards: Guards, remarks: Remarks) -> None:
+    """Where one operand follows the grid's first axis and another only its second, have the programs that run at once
+    cover a patch of the grid and not a strip, so that more of what they load is already in the L2 cache."""
+    uses, sizes = Uses(kernel.body), [0, 0]
+    loops = {uses.innermost_loop(dot) for dot in kernel.find(ir.Dot)} - {None}
+    for load in kernel.body.walk():
+        if isinstance(load, ir.Load | ir.LoadBox) and uses.innermost_loop(load) in loops:
+            axes = {op.axis for op in uses.closure(load.operands) if isinstance(op, ir.ProgramId)}
+            if min(axes, default=2) < 2:
+                sizes[min(axes)] += prod(load.result.shape) * load.result.dtype.itemsize
+    bounds = uses.closure(bound for loop in kernel.find(ir.For) for bound in (loop.start, loop.stop))
+    uneven = any(isinstance(op, ir.ProgramId) for op in bounds)  # then the longest should start first instead
+    if all(sizes) and not uneven and not any(map(is_observer, kernel.body.walk())) and guards.assume(COUNTABLE):
+        band = 1 << round(log2(min(max(_AT_ONCE * sizes[1] / sizes[0], 4), 4096)) / 2)
+        _renumber(kernel, band)
+        remarks.done(kernel.location, "program order", f"the grid is walked in bands of {band} along its first axis")
+
+
+def _renumber(kernel: Kernel, band: int) -> None:
+    edits, old = Edits(kernel.body), [op for op in kernel.find(ir.ProgramId) if op.axis < 2]
+    b = edits.first(old[0])
+    width, height = b(ir.NumPrograms(0)), b(ir.NumPrograms(1))
+    number = b.binary("add", b.binary("mul", b(ir.ProgramId(1)), width), b(ir.ProgramId(0)))
+    in_band = b.binary("mul", height, band)
+    left, within = b.binary("mul", b.binary("div", number, in_band), band), b.binary("rem", number, in_band)
+    across = b.binary("min", b.binary("sub", width, left), band)
+    ids = b.binary("add", left, b.binary("rem", within, across)), b.binary("div", within, across)
+    for op in old:
+        edits.replace(op, ids[op.axis])
+    edits.apply()
+
+
+def start_longest_first(kernel: Kernel, remarks: Remarks) -> None:
+    """Reverse each axis of the grid along which loops get longer, so that short programs fill the last gaps."""
+    if any(map(is_observer, kernel.body.walk())):
+        return
+    slopes = [0, 0, 0]
+    for loop in kernel.find(ir.For):
+        if loop.body.find(ir.Dot) and (step := ir.constant_of(loop.step)):
+            for axis in range(3):
+                slopes[axis] += (_trend(loop.stop, axis) - _trend(loop.start, axis)) * (1 if step > 0 else -1)
+
+    def rule(b: Builder, op: ir.Op) -> list[Value] | None:
+        if not isinstance(op, ir.ProgramId) or slopes[op.axis] <= 0:
+            return None
+        remarks.done(op.location, "longest first", f"programs start in reverse order along axis {op.axis}")
+        return [b.binary("sub", b.binary("sub", b(ir.NumPrograms(op.axis)), 1), b(ir.ProgramId(op.axis)))]
+
+    ir.rewrite(kernel.body, rule)
+
+
+def _trend(value: Value, axis: int, depth: int = 0) -> int:
+    """A guess at whether a scalar rises (1) or falls (-1) with a program's number. Nothing but speed rests on it."""
+    match op := value.op if depth < 12 else None:
+        case ir.ProgramId():
+            return int(op.axis == axis)
+        case ir.Cast():
+            return _trend(op.source, axis, depth + 1)
+        case ir.Binary(kind="add" | "sub" | "mul" | "div" | "min" | "max"):
+            left, right = (_trend(operand, axis, depth + 1) for operand in op.operands)
+            return max(-1, min(1, left - right if op.kind in ("sub", "div") else left + right))
+    return 0
