@@ -319,3 +319,19 @@ def test_a_grid_is_walked_in_bands_of_which_the_last_may_be_narrow(grid):
     code = check(patches, whole(20, 64, 16), whole(3, 16, 64), blank(*grid, 64, 64), 2, grid=grid, **UNASKED)
 
     assert "bands of 16" in code.done("program order")[0].message
+
+
+@triton.jit
+def tally(a, b, c, n):
+    acc = tl.zeros((64, 32), tl.float32)
+    for i in range(n):
+        acc = tl.dot(tl.load(a + i * 2048 + tile(64, 32)), tl.load(b + tile(32, 32)), acc)
+    tl.atomic_add(c + tl.program_id(0) * 2048 + tile(64, 32), acc, sem="relaxed")
+
+
+@pytest.mark.parametrize("grid", [(3,), (3, 2), (3, 1, 2)])
+def test_programs_along_an_axis_that_the_kernel_ignores_still_run(grid):
+    code = check(tally, whole(2, 64, 32), whole(32, 32), blank(3, 64, 32), 2, grid=grid, **UNASKED)
+
+    assert code.plan.resident
+    assert bool(code.refused) == (len(grid) > 1)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 from headrace import ir
 from headrace.analysis import Guards, LaunchExpressions, Uses
 from headrace.ir import Block, Builder, Kernel, Remarks, Value
+from headrace.ir.plan import Within
 from headrace.optimize.program_order import COUNTABLE, is_observer
 
 
@@ -15,17 +18,21 @@ def make_persistent(kernel: Kernel, guards: Guards, remarks: Remarks) -> bool:
         return False
     b = Builder()
     b.location = kernel.location
-    sizes = [b(ir.NumPrograms(axis)) for axis in range(3)]
+    # Each axis costs a division before the first load can start. One that the kernel never asks about is seldom there.
+    rank = max((op.axis + 1 for op in kernel.find(ir.ProgramId)), default=1)
+    rank = rank if guards.assume(*(Within(("grid", axis), 1, 1) for axis in range(rank, 3))) else 3
+    sizes = [b(ir.NumPrograms(axis)) for axis in range(rank)]
     body = Block([Value(ir.Tile((), ir.I32), name="program")])
     with b.inside(body):
         rest, ids = body.args[0], []
-        for size in sizes:
+        for size in sizes[:-1]:
             ids.append(b.binary("rem", rest, size))
             rest = b.binary("div", rest, size)
+        ids.append(rest)
     ir.rewrite(kernel.body, lambda b, op: [ids[op.axis]] if isinstance(op, ir.ProgramId) else None)
     promises = [op for op in kernel.body.ops if isinstance(op, ir.Promise)]
     body.ops += [op for op in kernel.body.ops if op not in promises]
-    total = b.binary("mul", b.binary("mul", sizes[0], sizes[1]), sizes[2])
+    total = reduce(partial(b.binary, "mul"), sizes)
     b.add(ir.For(b(ir.BlockId()), total, b(ir.NumBlocks()), (), body, num_stages=1, independent=True))
     kernel.body.ops = [*promises, *b.ops]
     remarks.done(kernel.location, "persistence", "each block runs many programs, and loads ahead from one to the next")

@@ -31,10 +31,14 @@ def prefetch_loads(kernel: Kernel, remarks: Remarks) -> None:
         # Other programs hide the latency of wide loads, unless trips are short or carried tiles leave room for few.
         exposed = size <= _SMALL_TRIP or any(value.shape for value in loop.carried)
         for load in loads if exposed else filter(_is_narrow, loads):
-            if future.prefetch(load, trips):
-                remarks.done(
-                    load.location, "prefetch", f"into the L2 cache, {('one trip', 'two trips')[trips - 1]} ahead"
-                )
+            if prefetch := future.prefetch(load, trips):
+                # Where memory is already busy, this trip's requests must not queue behind the next one's.
+                if exposed:
+                    future.b.add(prefetch)
+                else:
+                    loop.body.ops.insert(loop.body.ops.index(load) + 1, prefetch)
+                distance = "one trip" if trips == 1 else "two trips"
+                remarks.done(load.location, "prefetch", f"into the L2 cache, {distance} ahead")
         loop.body.ops[:0] = future.b.ops
 
 
@@ -59,22 +63,23 @@ class _Future:
         self.yielded = dict(zip(loop.carried, loop.body.yields, strict=True))
         self.known: dict[tuple[Value, int], Value] = {}
 
-    def prefetch(self, load: ir.Load, trips: int) -> bool:
+    def prefetch(self, load: ir.Load, trips: int) -> ir.Prefetch | None:
         b, loop = self.b, self.loop
         b.location = load.location
         try:
             pointer, mask = self.value(load.pointer, trips), load.mask and self.value(load.mask, trips)
         except _Unforeseeable:
-            return False
+            return None
         if pointer is load.pointer:
-            return False
+            return None
         index = self.value(loop.index, trips)
         rising = b.compare("gt", loop.step, 0)
         comes = b.select(rising, b.compare("lt", index, loop.stop), b.compare("gt", index, loop.stop))
-        widest = _WIDEST // load.result.dtype.itemsize  # no alignment is needed
-        vector = load.vector and replace(load.vector, width=min(load.vector.run, widest))
-        b.add(ir.Prefetch(pointer, b.both(mask, b.broadcast(comes, pointer.shape)), vector))
-        return True
+        spacing = _SECTOR if _is_narrow(load) else _WIDEST  # a wide load's layout shares its address arithmetic
+        vector = load.vector and replace(load.vector, width=min(load.vector.run, spacing // load.result.dtype.itemsize))
+        prefetch = ir.Prefetch(pointer, b.both(mask, b.broadcast(comes, pointer.shape)), vector)
+        prefetch.location = load.location
+        return prefetch
 
     def value(self, value: Value, trips: int, depth: int = 0) -> Value:
         if (value, trips) not in self.known:

@@ -94,4 +94,4 @@ def _always_differs(value: Value, program: Value) -> bool:
             return True
         case ir.Binary(kind="add" | "sub" | "mul") | ir.Cast():
             return any(_always_differs(operand, program) for operand in op.operands)
-    return False
+    return value is program

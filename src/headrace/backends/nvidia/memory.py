@@ -103,7 +103,8 @@ def store(cx: Lowering, op: Store) -> None:
 @RULES.rule(Prefetch)
 def prefetch(cx: Lowering, op: Prefetch) -> None:
     pointers, masks = cx[op.pointer], operands_of(cx, op, op.mask, 1)
-    firsts = (group[0] for group in vector_groups(cx, op, vector_width(cx, op)))
+    width = min(op.vector.width, cx.layout(op.pointer).run(op.vector.axis)) if op.vector else 1
+    firsts = (group[0] for group in vector_groups(cx, op, width))
     for address, mask in dict.fromkeys((pointers[first], masks[first]) for first in firsts):
         base, place = address_operand(cx.b, address, 0)
         cx.b.asm(f"prefetch.global.L2 {place};", [base], when=cx.b.and_(mask, cx.is_writer(cx.layout(op.pointer)), 1))
