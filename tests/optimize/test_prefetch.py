@@ -70,8 +70,8 @@ def test_what_is_prefetched_is_what_later_trips_load(block, bounds, expected):
 
 
 @on_one_chip
-@pytest.mark.parametrize(("options", "count"), [({}, 2), ({"prefetch": False}, 0), ({"STAGES": 3}, 0)])
-def test_a_row_of_odd_length_takes_one_prefetch_for_16_bytes(engine, options, count):
+@pytest.mark.parametrize(("options", "count"), [({}, 1), ({"prefetch": False}, 0), ({"STAGES": 3}, 0)])
+def test_a_row_of_odd_length_takes_one_prefetch_for_32_bytes(engine, options, count):
     x, out = torch.ones(3001, device=engine.device), torch.zeros(1, device=engine.device)
     compiled = row_sum[(1,)](x, out, 0, 3001, 1024, 3001, 1024, **options)
     assert out.item() == 3001 and prefetches(compiled) == count and compiled.asm["cubin"]
@@ -105,4 +105,6 @@ def row_max(x, out, n):
 @pytest.mark.parametrize("n", [4096, 4097])
 def test_wide_loads_of_a_light_loop_are_left_to_other_programs_to_hide(engine, n):
     x, out = torch.arange(n, dtype=torch.float32, device=engine.device), torch.zeros(1, device=engine.device)
-    assert bool(prefetches(row_max[(1,)](x, out, n))) == (n == 4097) and out.item() == n - 1
+    compiled = row_max[(1,)](x, out, n)
+    assert bool(prefetches(compiled)) == (n == 4097) and out.item() == n - 1
+    assert "ld.global" not in compiled.asm["ptx"].partition("prefetch.global")[2]
