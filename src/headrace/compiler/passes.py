@@ -87,8 +87,6 @@ def schedule(job: Job) -> None:
         optimize.remove_dead_code(kernel)
     else:
         pipeline.schedule_loops(kernel, job.stages_of, job.guards, remarks)
-    if target.ragged_loads and options.widen_rows:
-        optimize.widen_ragged_loads(kernel, job.warps * target.lanes, remarks)
     if target.cache_prefetch and options.prefetch:
         optimize.prefetch_loads(kernel, remarks)
     _use_tensor_memory(job)

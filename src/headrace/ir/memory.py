@@ -53,7 +53,6 @@ class Load(Access):
     eviction: Eviction | None = None
     volatile: bool = False
     vector: Vector | None = None
-    ragged: bool = False  # the groups of `vector` are only neighbours, and the mask is `first + arange < bound`
     feeds: int | None = None  # in a loop with one dot, the index of the operand that the tile is for
 
     @property

@@ -13,7 +13,6 @@ from headrace.optimize.matrix_cores import choose_matrix_cores
 from headrace.optimize.persistence import make_persistent
 from headrace.optimize.prefetch import prefetch_loads
 from headrace.optimize.program_order import start_longest_first, walk_in_bands
-from headrace.optimize.ragged import widen_ragged_loads
 from headrace.optimize.restarts import restart_accumulators
 from headrace.optimize.simplify import simplify
 from headrace.optimize.tensor_dots import choose_tensor_dots, place_scaled_dots

@@ -27,7 +27,6 @@ class LaunchOptions:
     multicast: bool = True
     spread_rows: bool = True
     overlap_dots: bool = True
-    widen_rows: bool = True
     prefetch: bool = True
     global_prefetch: int = 0
     local_prefetch: int = 0

@@ -31,7 +31,6 @@ class Target:
     bf16_arithmetic: bool = False  # add, mul, compare and atomic add; fma is everywhere
     vector_atomics: bool = False
     cache_prefetch: bool = False
-    ragged_loads: bool = False
     language: str = "ptx"  # of the text that the back end prints
     streams: bool = False  # whether loops take the stream policy, and have their epilogues peeled
     matrix_cores: tuple[tuple[str, int, int], ...] = ()  # each MFMA: its operands' type, its side and its depth
@@ -50,7 +49,7 @@ def _cores(depth: int, *operands: str) -> tuple[tuple[str, int, int], ...]:
     return tuple((operand, side, depth * 32 // side) for operand in operands for side in (32, 16))
 
 
-SM80 = Target("sm_80", "cuda", 80, "sm_80", shared_bytes=166912, cache_prefetch=True, ragged_loads=True)
+SM80 = Target("sm_80", "cuda", 80, "sm_80", shared_bytes=166912, cache_prefetch=True)
 SM86 = replace(
     SM80, name="sm_86", arch=86, assembler_name="sm_86", shared_bytes=101376, resident_warps=48, resident_blocks=16
 )
@@ -69,7 +68,6 @@ SM90 = Target(
     bf16_arithmetic=True,
     vector_atomics=True,
     cache_prefetch=True,
-    ragged_loads=True,
 )
 SM100 = replace(
     SM90, name="sm_100", arch=100, assembler_name="sm_100a", warpgroup_dots=False, tensor_columns=512, row_copies=True

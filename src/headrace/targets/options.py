@@ -19,7 +19,6 @@ class Options:
     multicast: bool = True  # whether two blocks may share their loads
     spread_rows: bool = True  # whether a very long row may be spread over a cluster of blocks
     overlap_dots: bool = True  # whether one iteration's arithmetic may run under another's dots
-    widen_rows: bool = True  # whether unaligned rows are loaded in aligned pieces and shifted
     prefetch: bool = True  # whether loops that are not pipelined ask the L2 cache for later trips' data
     global_prefetch: int = 0  # AMD: stages that a loaded tile spends in registers before it is stored to LDS
     local_prefetch: int = 0  # AMD: stages between reading an operand from LDS and its dot

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from itertools import pairwise
 
-from headrace.ir import I32, U32, U64, Compare, Load, Prefetch, Store
-from headrace.layout import bits_of
+from headrace.ir import Load, Prefetch, Store
 from headrace.lower.accesses import operands_of, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
 from headrace.thread import Kind, Operand, Reg, ThreadBuilder
@@ -82,59 +79,12 @@ def _store(cx: Lowering, op: Store, address: Operand, values: Sequence[Operand],
     b.asm(f"st{qualifiers}{words.suffix} {', '.join(operands)};", [base, *data, *policy], when=when)
 
 
-def _load_ragged(cx: Lowering, op: Load, mask: Compare, width: int) -> list[Operand]:
-    """Each group of neighbours is cut out of the two aligned pieces around it, provided that both hold only elements
-    which the tile loads. The groups at the ends of the row are loaded element by element."""
-    b, layout, bits = cx.b, cx.layout(op.pointer), op.result.dtype.bits
-    pointers, others, groups = cx[op.pointer], operands_of(cx, op, op.other, 0), vector_groups(cx, op, width)
-    places = cx.mapped(layout, {bit: bit for bit in bits_of(layout.shape[0] - 1)})
-    started = []
-    for first, *_ in groups:  # all are issued before any is waited for
-        index, bound = cx[mask.left][first], cx[mask.right][first]
-        active = b.sub(b.binary("max", I32, bound, index), index)  # how many elements, from this one on
-        within = b.compare("lt", U32, b.sub(places[first], width), layout.shape[0] - 2 * width)
-        inner = b.and_(within, b.compare("ge", U32, active, 2 * width), 1)
-        base, offset = split(pointers[first])
-        base = b.add(base, offset % 16, 64)
-        piece = b.add(b.and_(base, (1 << 64) - 16, 64), offset - offset % 16, 64)
-        both = [x for step in (0, 16) for x in _load(cx, op, b.add(piece, step, 64), [0] * width, inner)]
-        started.append((active, inner, b.resize(base, U64, 32), b.repack(both, bits, 32)))
-
-    def one_by_one(group: list[int], active: Operand) -> list[Operand]:
-        masks = [b.compare("gt", U32, active, i) for i in range(width)]
-        values = [_load(cx, op, pointers[at], [others[at]], when)[0] for at, when in zip(group, masks, strict=True)]
-        return b.repack(values, bits, 32)
-
-    ends = [  # in registers of their own, or they would wait for the pieces
-        b.branch(b.not_(inner), partial(one_by_one, group, active), lambda: [0] * 4, [32] * 4, uniform=False)
-        for group, (active, inner, _, _) in zip(groups, started, strict=True)
-    ]
-    loaded: dict[int, Operand] = {}
-    for group, (_, inner, shift, pieces), end in zip(groups, started, ends, strict=True):
-        words = [b.select(inner, *choices) for choices in zip(_shifted(b, pieces, shift), end, strict=True)]
-        loaded.update(zip(group, b.repack(words, 32, bits), strict=True))
-    return [loaded[register] for register in range(len(pointers))]
-
-
-def _shifted(b: ThreadBuilder, words: list[Operand], shift: Operand) -> list[Operand]:
-    """The four words that begin `shift % 16` bytes into these eight."""
-    for step in (2, 1):
-        moves = b.compare("ne", U32, b.and_(shift, 4 * step), 0)
-        words = [b.select(moves, later, word) for word, later in zip(words, words[step:], strict=False)]
-    funnel, count = "shf.r.wrap.b32 $0, $1, $2, $3;", b.shl(shift, 3)
-    return [b.asm(funnel, (low, high, count), (32,), kind=Kind.PURE)[0] for low, high in pairwise(words)]
-
-
 @RULES.rule(Load)
 def load(cx: Lowering, op: Load) -> None:
-    width, mask_op = vector_width(cx, op), op.mask and op.mask.op
-    if op.ragged and width * op.result.dtype.itemsize == 16 and isinstance(mask_op, Compare):
-        cx[op.result] = _load_ragged(cx, op, mask_op, width)
-        return
     pointers, masks, others = cx[op.pointer], operands_of(cx, op, op.mask, 1), operands_of(cx, op, op.other, 0)
     done: dict[tuple[Operand, ...], list[Operand]] = {}  # broadcast pointers are read once
     loaded: dict[int, Operand] = {}
-    for group in vector_groups(cx, op, 1 if op.ragged else width):
+    for group in vector_groups(cx, op, vector_width(cx, op)):
         address, mask, *other = access = (pointers[group[0]], masks[group[0]], *(others[i] for i in group))
         if access not in done:
             done[access] = _load(cx, op, address, other, mask)
