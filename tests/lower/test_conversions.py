@@ -52,9 +52,9 @@ def test_between_random_layouts_that_agree_on_their_warps(engine, seed):
 
 
 def test_dropping_copies_moves_nothing():
-    assert not opcodes(
-        converted(Layout((128,), (1, 2, 4, 0, 0), (0,)), Layout((128,), (1, 2, 4, 8, 16), (32,)), ir.I32)
-    )
+    program = converted(Layout((128,), (1, 2, 4, 0, 0), (0,)), Layout((128,), (1, 2, 4, 8, 16), (32,)), ir.I32)
+
+    assert opcodes(program) == {"bar.sync"}  # which only keeps the store behind every warp's load of its copy
 
 
 def test_a_register_and_a_lane_trade_places_by_shuffles():
