@@ -64,20 +64,19 @@ def plan_ring(
     remarks: Remarks,
 ) -> StreamRing | None:
     """None for a load that is better prefetched in registers."""
-
-    def refuse(reason: str) -> None:
-        remarks.missed(load.location, "ring in shared memory", f"{reason}, so it is prefetched in registers")
-
     tile, vector, readers = load.result, load.vector, _readers(load.result, (), uses, uses.block[load])
     if not readers:
-        return refuse("not only matrix cores use it")
-    if vector is None or vector.width * tile.dtype.itemsize < 4:
-        return refuse("its vectors are under 4 bytes")
-    copied = _direct_copy(load, vector, target, warps, remarks) if options.use_async_copy else None
-    swizzles = {_swizzle(load, reader, copied or vector, bool(copied), target, warps) for reader in readers}
-    if len(swizzles) > 1:
-        return refuse("its dots need different swizzles")
-    return StreamRing(load, Buffer(tile.shape, tile.dtype, swizzles.pop()), readers, route(bool(copied)), copied)
+        reason = "not only matrix cores use it"
+    elif vector is None or vector.width * tile.dtype.itemsize < 4:
+        reason = "its vectors are under 4 bytes"
+    else:
+        copied = _direct_copy(load, vector, target, warps, remarks) if options.use_async_copy else None
+        first, *others = (_swizzle(load, reader, copied or vector, bool(copied), target, warps) for reader in readers)
+        if all(other == first for other in others):
+            return StreamRing(load, Buffer(tile.shape, tile.dtype, first), readers, route(bool(copied)), copied)
+        reason = "its dots need different swizzles"
+    remarks.missed(load.location, "ring in shared memory", f"{reason}, so it is prefetched in registers")
+    return None
 
 
 def _readers(value: Value, steps: tuple[Op, ...], uses: Uses, body: ir.Block) -> list[_Reader]:

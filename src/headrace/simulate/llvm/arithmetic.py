@@ -294,8 +294,8 @@ def _unscaled_pair(d: Decoder, name: str, type: Type, *args: Value) -> Value | N
     if d.immediate(scale) != np.float32(1).view(np.uint32):
         raise Malformed("the simulator converts only with a scale of one")
     if name.endswith("fp8"):
-        return _widen_pair(d, name, type, *values, upper)
-    return _narrow_pair(d, name, type, *values[1:], values[0], upper)
+        return _widen_pair(d, name, type, values[0], upper)
+    return _narrow_pair(d, name, type, values[1], values[2], values[0], upper)
 
 
 @decodes(INTRINSICS, "amdgcn.s.setreg")
