@@ -249,3 +249,22 @@ def test_a_loop_that_runs_again_carries_on_with_its_signals():
     code = check(nested, whole(64, 32), blank(6, 256), 6, -1, num_warps=2)
 
     assert len(code.instructions(r"mbarrier\.init")) == 3
+
+
+@triton.jit
+def hinted(a, out, n):
+    acc = tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        x = tl.load(a + i * 4096 + tile(64, 64), eviction_policy="evict_last")
+        acc = tl.dot(x, x, acc)
+    tl.store(out + tile(64, 64), acc, eviction_policy="evict_first")
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_an_access_that_becomes_a_bulk_copy_keeps_its_eviction_policy(specialize):
+    code = check(hinted, whole(3, 4096), blank(64, 64), 3, infer_boxes=True, specialize=specialize)
+    copies = code.instructions(r"cp\.async\.bulk\.tensor")
+
+    assert copies and all(copy.endswith(".L2::cache_hint") for copy in copies)
+    assert len(set(code.instructions("createpolicy"))) == 2
+    assert code.assemble().cubin

@@ -97,7 +97,7 @@ class MapSupplier:
         b, pairs = self.edits.before(access), zip(access.origin, access.extents, strict=True)
         access.origin = tuple(b.select(b.compare("gt", extent, 0), at, _LONGEST_SIDE) for at, extent in pairs)
         site = self.uses.outermost_site(access, fields)
-        key: Hashable = (site, type(access), boxing, pad_nan, drain, *fields)
+        key: Hashable = (site, access.mnemonic, boxing, pad_nan, drain, *fields)
         if key not in self.built:
             b = self.edits.before(site)
             b.location = access.location

@@ -33,7 +33,7 @@ def split_into_teams(
         # What is sent on each trip of an innermost loop gets a deep ring. What lasts for a whole loop gets one slot.
         depth = max(depth_of(loop), 1) if isinstance(loop, For) and _is_innermost(loop) else 1
         kind: Hashable = (
-            tuple((each.buffer, type(each.load)) for each in group),
+            tuple((each.buffer, each.load and each.load.mnemonic) for each in group),
             first.sender,
             tuple(first.readers),
             depth,
