@@ -216,3 +216,19 @@ def test_the_base_of_a_map_is_never_before_its_argument(back, boxes):
     code = check(counted_from, whole(3, 64, 32), whole(32, 32), blank(64, 32), 1 << 20, 3, BACK=back, **BOXES)
 
     assert loads(code)[0] == boxes
+
+
+@triton.jit
+def crowded(a, b, bias, out, n):
+    acc = tl.zeros((64, 32), tl.float32)
+    for _ in range(n):
+        acc = tl.dot(tl.load(a + tile(64, 32)), tl.load(b + tile(32, 32)), acc)
+        acc += tl.sum(tl.load(bias + tile(64, 1024)), 1)[:, None]
+    tl.store(out + tile(64, 32), acc)
+
+
+def test_a_kernel_whose_boxes_would_not_fit_keeps_its_pointers():
+    code = compiled(crowded, whole(8), whole(8), whole(8, dtype="float32"), blank(8), 3, num_warps=8, **BOXES)
+
+    assert not code.plan.tensor_maps
+    assert code.missed("bulk copies of pointers")

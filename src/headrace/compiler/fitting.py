@@ -15,6 +15,7 @@ class Budget:
     staging_bytes: int | None = None  # for one bulk store
     exchange_bytes: int = 32768  # for one change of layout
     specialize: bool = True  # a team's rings are never freed, so that nothing else can use their memory
+    boxes: bool = True  # whether pointer accesses may become bulk copies, which always need a buffer
     tensor_rings: bool = True  # whether sums in tensor memory may have several buffers
     tensor_factors: bool = True  # whether left operands may be there
     tensor_memory: bool = True
@@ -38,6 +39,8 @@ class Budget:
             return replace(self.with_roomy_scratch(), stages=Budget.stages, specialize=False)
         if stages > 1:
             return replace(self.with_roomy_scratch(), stages=stages - 1)
+        if self.boxes and kernel.find(ir.Dot):
+            return replace(self.with_roomy_scratch(), stages=Budget.stages, boxes=False)
         return Budget(cluster=False) if self.cluster and blocks > 1 else None
 
     def with_roomy_scratch(self) -> Budget:
@@ -47,6 +50,8 @@ class Budget:
         if not self.tensor_rings:
             instead = "each accumulator has one buffer" if self.tensor_memory else "the sums are kept in registers"
             remarks.missed(kernel.location, "room in tensor memory", instead, "smaller blocks need fewer columns")
+        if not self.boxes:
+            remarks.missed(kernel.location, "bulk copies of pointers", "their buffers do not fit in shared memory")
         if not self.cluster:
             remarks.missed(kernel.location, "cluster", "what its blocks would exchange does not fit in shared memory")
         if self.stages < deepest:

@@ -35,7 +35,7 @@ def select(job: Job) -> None:
     if target.matrix_cores:
         optimize.choose_matrix_cores(kernel, target, job.options, job.warps, remarks)
     optimize.choose_dot_units(kernel, target, job.warps, remarks)
-    if target.bulk_copies and job.options.infer_boxes:
+    if target.bulk_copies and job.options.infer_boxes and job.budget.boxes:
         optimize.infer_boxes(kernel, alignment, job.guards, remarks)
     if job.options.overlap_dots:
         optimize.skip_true_masks(kernel, job.guards, remarks)

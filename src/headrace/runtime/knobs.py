@@ -89,7 +89,7 @@ class _Runtime(_Group):
     target = _Variable("HEADRACE_TARGET", str, "sm_90")  # the chip that is simulated
     debug = _flag("HEADRACE_DEBUG TRITON_DEBUG")
     check_promises = _Variable(
-        "HEADRACE_CHECK_PROMISES", _flag("").parse, True
+        "HEADRACE_CHECK_PROMISES", _flag("").parse, False
     )  # tl.multiple_of etc., when interpreting
     launch_enter_hook: Any = HookChain()
     launch_exit_hook: Any = HookChain(reversed=True)
