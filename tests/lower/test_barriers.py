@@ -96,3 +96,21 @@ def test_a_thread_that_reads_back_only_its_own_stores_needs_no_barrier_between()
     accesses = code.instructions(r"ld\.global|st\.global|bar")
 
     assert accesses[-3:] == ["st.global.v4.b32", "ld.global.v4.b32", "st.global.v4.b32"]
+
+
+@triton.jit
+def two_boxes(x, out, n):
+    boxes = tl.make_tensor_descriptor(x, [256, 64], [64, 1], [64, 64])
+    total = tl.zeros((64, 64), tl.float32)
+    for i in tl.range(n, num_stages=1):
+        total += boxes.load([i * 64, 0])
+    tl.store(out + tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64), total)
+
+
+def test_a_bulk_copy_is_fenced_from_the_reads_of_what_it_overwrites():
+    """Without the fence, an H100 was seen to let the copy overtake loads that came before a barrier."""
+    code = check(two_boxes, whole(256, 64, dtype="float32"), blank(64, 64), 4)
+    trip = code.ptx[code.ptx.rindex("$L", 0, code.ptx.index("cp.async.bulk.tensor")) :]
+    before_the_copy = trip[: trip.index("cp.async.bulk.tensor")]
+
+    assert "fence.proxy.async.shared::cta;\n\tbar.sync" in before_the_copy

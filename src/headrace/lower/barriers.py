@@ -15,6 +15,8 @@ from headrace.analysis.effects import ANYWHERE, Roots
 from headrace.thread import Branch, Code, Instr, Kind, Loop, Node, Region, Touch, Use
 
 _BARRIERS = ("barrier", "cluster_barrier")
+SIGNAL = "a signal"  # the owner in a wait for one. Engines reach signals as threads do, so it needs no fence
+
 _WRITING = (Use.WRITE, Use.COPY_IN, Use.ENGINE_WRITE)
 _READING = (Use.READ, Use.ENGINE_READ)
 _BY_ENGINES = (Use.ENGINE_READ, Use.ENGINE_WRITE)
@@ -34,16 +36,25 @@ class Access(NamedTuple):
     owner: Hashable
 
 
+class Unfenced(NamedTuple):
+    """An access by threads that the engines may still overtake. A barrier alone does not stop them, even from
+    overwriting what threads are still reading."""
+
+    region: Region
+    wrote: bool
+    barrier: Instr | None = None  # the first since, which can be given the fence
+
+
 class State(NamedTuple):
     uncovered: frozenset[Access] = frozenset()
-    unfenced: frozenset[tuple[Region, Instr | None]] = frozenset()  # threads' writes, and the first barrier since
+    unfenced: frozenset[Unfenced] = frozenset()
 
     def join(self, other: State) -> State:
         return State(self.uncovered | other.uncovered, self.unfenced | other.unfenced)
 
     def after(self, barrier: Instr) -> State:
-        remaining = (entry for entry in self.unfenced if barrier.detail not in ("global", _space(entry[0])))
-        return State(frozenset(), frozenset((region, first or barrier) for region, first in remaining))
+        remaining = (entry for entry in self.unfenced if barrier.detail not in ("global", _space(entry.region)))
+        return State(frozenset(), frozenset(entry._replace(barrier=entry.barrier or barrier) for entry in remaining))
 
 
 def _space(region: Region) -> str:
@@ -87,25 +98,26 @@ class Placer:
         return state.after(barrier)
 
     def touch(self, code: Code, touch: Touch, state: State) -> State:
-        by_engine = touch.use in _BY_ENGINES
-        stale = [entry for entry in state.unfenced if by_engine and self.overlap(entry[0], touch, True)]
-        if any(first is None for _, first in stale) or any(self.conflict(old, touch) for old in state.uncovered):
+        overtaken = any(entry.barrier is None for entry in self.stale(state, touch))
+        if overtaken or any(self.conflict(old, touch) for old in state.uncovered):
             state = self.insert(code, touch, state)
-        stale = [entry for entry in state.unfenced if by_engine and self.overlap(entry[0], touch, True)]
-        for region, barrier in stale:
+        stale = self.stale(state, touch)
+        for region, _, barrier in stale:
             if barrier and not self.dry and barrier.detail != "global":
                 barrier.detail = _space(region)
         uncovered, unfenced = state.uncovered, state.unfenced.difference(stale)
         if touch.use in _RECORDED:
             uncovered |= {Access(touch.region, _RECORDED[touch.use], touch.owner)}
-        if (
-            self.has_engines
-            and not touch.region.by_warps
-            and touch.use in (Use.WRITE, Use.WRITE_DONE)
-            and not touch.region.tensor
-        ):
-            unfenced |= {(touch.region, None)}
+        if self.has_engines and not touch.region.by_warps and not touch.region.tensor:
+            if touch.use in (Use.WRITE, Use.WRITE_DONE):
+                unfenced |= {Unfenced(touch.region, True)}
+            elif touch.use is Use.READ and touch.region.roots is None and touch.owner != SIGNAL:
+                unfenced |= {Unfenced(touch.region, False)}
         return State(uncovered, unfenced)
+
+    def stale(self, state: State, touch: Touch) -> list[Unfenced]:
+        exposed = (entry for entry in state.unfenced if entry.wrote or touch.use is Use.ENGINE_WRITE)
+        return [entry for entry in exposed if touch.use in _BY_ENGINES and self.overlap(entry.region, touch, True)]
 
     def loop(self, code: Code, loop: Loop, state: State) -> State:
         """First place what every trip needs. If what came before needs more, one barrier in front serves instead."""

@@ -13,6 +13,7 @@ from headrace.backends.nvidia.memory import cache_policy, vector_operand
 from headrace.backends.nvidia.rows import copy_rows
 from headrace.ir import U32, Value
 from headrace.layout import axis_bits, combine
+from headrace.lower.barriers import SIGNAL
 from headrace.lower.context import Lowering, Rules, View
 from headrace.thread import Kind, Operand, Region, Use
 
@@ -67,7 +68,7 @@ def expect(cx: Lowering, op: ir.Expect) -> None:
 @RULES.rule(ir.WaitSignal)
 def wait_signal(cx: Lowering, op: ir.WaitSignal) -> None:
     b = cx.b
-    b.touch(cx.views[op.signals].region, Use.READ)  # a signal is not armed again until every thread has seen it
+    b.touch(cx.views[op.signals].region, Use.READ, SIGNAL)  # it is not armed again until every thread has seen it
     operands = [signal_address(cx, op.signals, op.slot), cx.scalar(op.phase)]
     when = first_warp(cx, op.when) if op.first_warp else cx.scalar(op.when) if op.when else 1
     b.branch(when, lambda: b.asm(_WAIT, operands))
