@@ -118,3 +118,8 @@ class Team(Op):
     body: Block
     registers: int | None = None
     paired: bool = False  # whether blocks come in pairs that signal each other
+
+    @property
+    def next_warp(self) -> int:
+        """Where the next team may start. Registers are shared out by the warpgroup, so a team takes whole ones."""
+        return self.first_warp + -(-self.warps // 4) * 4

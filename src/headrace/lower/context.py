@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from headrace.ir import U32, Block, Buffer, Kernel, Location, Op, Remarks, Value
-from headrace.layout import Layout, blocked, log2
+from headrace.layout import Layout, blocked, log2, span
 from headrace.targets import Options, Target
 from headrace.thread import Operand, Region, ThreadBuilder
 
@@ -156,10 +156,7 @@ class Lowering:
     def mapped(self, layout: Layout, image: Mapping[int, int]) -> list[Operand]:
         """A linear function of the index of each element that this thread holds; `image` gives it on each index bit."""
         own = self.linear([image.get(bit, 0) for bit in layout.threads])
-        constants = [0]
-        for bit in layout.registers:
-            constants += [constant ^ image.get(bit, 0) for constant in constants]
-        return [self.b.xor(own, constant) for constant in constants]
+        return [self.b.xor(own, constant) for constant in span(image.get(bit, 0) for bit in layout.registers)]
 
     def is_writer(self, layout: Layout) -> Operand:
         """True in exactly one of the threads that hold any given element."""

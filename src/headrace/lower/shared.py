@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 
 from headrace import ir
-from headrace.layout import Layout, axis_bits, log2
+from headrace.layout import Layout, axis_bits, log2, span
 from headrace.lower.context import Lowering, Rules, Sweep, View
 from headrace.thread import Operand, Region, Use
 
@@ -45,9 +45,7 @@ def addresses(
     if width:
         cx.sweeps.append(Sweep(cx.b.location, steps, width))
     own = cx.linear(steps)
-    constants = [0]
-    for bit in layout.registers:
-        constants += [constant ^ offsets.get(bit, 0) for constant in constants]
+    constants = span(offsets.get(bit, 0) for bit in layout.registers)
     return [cx.b.add(base, cx.b.xor(own, constants[group[0]])) for group in groups]
 
 

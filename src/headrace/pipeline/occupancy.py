@@ -34,7 +34,7 @@ def share_registers(kernel: Kernel, target: Target) -> Occupancy | None:
     if not teams:
         return None
     default, workers = teams[0], teams[1:]
-    warps = teams[-1].first_warp + -(-teams[-1].warps // 4) * 4
+    warps = teams[-1].next_warp
     if kernel.find(ir.Mma):
         return _share_around_mmas(teams, warps, target)
     buffers = sum(alloc.type.slot_bytes * (alloc.type.slots or 1) for alloc in kernel.find(ir.Alloc))

@@ -49,7 +49,7 @@ def choose_producer(
     judge = _Judge(kernel, uses, guards)
     reason = _obstacle(kernel, warps, wanted) or next(filter(None, map(judge.obstacle, wanted)), None)
     if reason is None and not asking and (slow := _slow_operand(dots, inside)):
-        reason = f"the load at line {slow.location.line if slow.location else '?'} cannot be copied asynchronously"
+        reason = f"the load at line {_line(slow)} cannot be copied asynchronously"
     if reason:
         remarks.missed(loops[0].location, "warp specialisation", reason)
         return

@@ -10,7 +10,7 @@ from headrace import ir
 from headrace.analysis import Uses
 from headrace.ir import Block, Builder, Edits, For, Kernel, Op, Remarks, Value
 from headrace.pipeline.channels import Channel
-from headrace.pipeline.crossings import WARPGROUP, Division
+from headrace.pipeline.crossings import Division
 from headrace.pipeline.maps import TensorMaps
 from headrace.pipeline.producer import partition_of
 from headrace.targets import Target
@@ -52,8 +52,8 @@ def split_into_teams(
     body, first_warp = Block(ops=[op for op in kernel.body.ops if op not in division.common]), 0
     top.ops += division.common
     for team, size in division.warps.items():
-        top.add(ir.Team(first_warp, size, _copy_for(team, body, division, received[team], staged)))
-        first_warp += -(-size // WARPGROUP) * WARPGROUP
+        code = _copy_for(team, body, division, received[team], staged)
+        first_warp = top.add(ir.Team(first_warp, size, code)).next_warp
     kernel.body.ops = top.ops
     sizes = " + ".join(map(str, division.warps.values()))
     remarks.done(

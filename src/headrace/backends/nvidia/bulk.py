@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from headrace import ir
-from headrace.backends.nvidia.memory import cache_policy, vector_operand
+from headrace.backends.nvidia.memory import braced_operands, cache_policy
 from headrace.backends.nvidia.rows import copy_rows
 from headrace.ir import U32, Value
 from headrace.layout import axis_bits, combine
@@ -113,10 +113,6 @@ def _boxes(cx: Lowering, op: ir.CopyBoxIn | ir.CopyBoxOut) -> Iterator[tuple[Ope
             yield b.add(start, sum(map(combine, steps, corner))), [*reversed(coordinates)]
 
 
-def _coordinates(first: int, rank: int) -> str:
-    return vector_operand(first, rank) if rank > 1 else f"{{${first}}}"
-
-
 def _hint(cx: Lowering, op: ir.CopyBoxIn | ir.CopyBoxOut, number: int) -> tuple[str, str, list[Operand]]:
     """The qualifier of a copy's cache policy, its text as operand `number`, and its value."""
     return (".L2::cache_hint", f", ${number}", [cache_policy(cx.b, op.eviction)]) if op.eviction else ("", "", [])
@@ -131,7 +127,7 @@ def copy_box_in(cx: Lowering, op: ir.CopyBoxIn) -> None:
         return
     opcode = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     b, common = cx.b, cx.scalar(op.common) if op.common else 0
-    operands, both = f"[$0], [$1, {_coordinates(4, rank)}], [$2]", b.register(3, 16)
+    operands, both = f"[$0], [$1, {braced_operands(4, rank)}], [$2]", b.register(3, 16)
     hint, last, policy = _hint(cx, op, 4 + rank)
     for number, (place, coordinates) in enumerate(_boxes(cx, op)):
         args = [place, cx.scalar(op.map), signal, both if op.common else 0, *coordinates, *policy]
@@ -153,7 +149,7 @@ def copy_box_out(cx: Lowering, op: ir.CopyBoxOut) -> None:
         cx.b.branch(first_warp(cx), lambda: copy_rows(cx, op, issuer, None))
     hint, last, policy = _hint(cx, op, 2 + rank)
     for place, coordinates in () if op.rows else _boxes(cx, op):
-        text = f"{opcode}{hint} [$1, {_coordinates(2, rank)}], [$0]{last};"
+        text = f"{opcode}{hint} [$1, {braced_operands(2, rank)}], [$0]{last};"
         cx.b.asm(text, [place, cx.scalar(op.map), *coordinates, *policy], when=issuer)
     cx.b.asm("cp.async.bulk.commit_group;", when=issuer)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from headrace.backends.nvidia.memory import vector_operand
+from headrace.backends.nvidia.memory import braced_operands
 from headrace.layout import Layout, log2
 from headrace.lower.context import Lowering
 from headrace.lower.shared import addresses
@@ -58,14 +58,14 @@ def move_matrices(
     starts = addresses(cx, base, offsets, layout, groups, (*rows, *(*matrices, 0, 0)[:2], *layout.warps), 16)
     for group, (address, offset) in zip(groups, map(split, starts), strict=True):
         if values is None:
-            text = f"ldmatrix.{form} {_braced(0, count)}, [${count}+{offset}];"
+            text = f"ldmatrix.{form} {braced_operands(0, count)}, [${count}+{offset}];"
             words = b.asm(text, [address], [32] * count, kind=Kind.READ)
             found.update(zip(group, b.repack(words, 32, bits), strict=True))
         else:
             words = [b.register(word, 32) for word in b.repack([values[register] for register in group], bits, 32)]
-            b.asm(f"stmatrix.{form} [$0+{offset}], {_braced(1, count)};", [address, *words], when=cx.is_writer(layout))
+            b.asm(
+                f"stmatrix.{form} [$0+{offset}], {braced_operands(1, count)};",
+                [address, *words],
+                when=cx.is_writer(layout),
+            )
     return [found[register] for register in range(len(found))]
-
-
-def _braced(first: int, count: int) -> str:
-    return vector_operand(first, count) if count > 1 else f"{{${first}}}"

@@ -27,10 +27,14 @@ def cache_policy(b: ThreadBuilder, eviction: str) -> Operand:
     return b.asm(f"createpolicy.fractional.L2::evict_{eviction}.b64 $0, 1.0;", (), (64,), kind=Kind.PURE)[0]
 
 
+def braced_operands(first: int, count: int) -> str:
+    """The text for `count` consecutive operands of an "asm", where even one must be a vector."""
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
 def vector_operand(first: int, count: int) -> str:
     """The text for `count` consecutive operands of an "asm"."""
-    names = ", ".join(f"${first + i}" for i in range(count))
-    return f"{{{names}}}" if count > 1 else names
+    return braced_operands(first, count) if count > 1 else f"${first}"
 
 
 class _Words:

@@ -42,7 +42,7 @@ def team(cx: Lowering, op: ir.Team) -> None:
         b.emit("barrier", detail="shared")  # every team sees the signals initialised
         if op.paired:
             b.asm("fence.mbarrier_init.release.cluster;\n\t" + _PAIR_BARRIER)
-    b.branch(b.compare("lt", U32, b.sub(cx.warp, op.first_warp), -(-op.warps // 4) * 4), group, final=True)
+    b.branch(b.compare("lt", U32, b.sub(cx.warp, op.first_warp), op.next_warp - op.first_warp), group, final=True)
     cx.warps, cx.thread, cx.warp = whole
 
 
