@@ -14,7 +14,7 @@ from headrace import frontend, ir, optimize, pipeline
 from headrace.analysis import Guards
 from headrace.ir import Placement
 from headrace.layout import span
-from headrace.pipeline.stream import Table
+from headrace.pipeline.schedules.stream import Table
 from headrace.runtime import knobs
 from headrace.targets import GFX942, Options
 

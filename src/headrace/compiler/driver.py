@@ -18,7 +18,7 @@ from headrace.ir import Kernel, OutOfResources, Remark
 from headrace.ir.plan import Guard, LaunchPlan
 from headrace.ir.text import print_kernel
 from headrace.lower import Lowering, lower_kernel
-from headrace.pipeline.columns import TENSOR_MEMORY
+from headrace.pipeline.tensor_memory.columns import TENSOR_MEMORY
 from headrace.targets import Options, Target
 
 _MACHINES: dict[str, type[Nvidia | Amd]] = {"cuda": Nvidia, "hip": Amd}

@@ -10,7 +10,7 @@ from headrace.compiler.fitting import Budget
 from headrace.ir import Kernel, Remarks
 from headrace.lower.kernel import Lowered
 from headrace.pipeline import TensorMaps
-from headrace.pipeline.occupancy import Occupancy
+from headrace.pipeline.teams.occupancy import Occupancy
 from headrace.targets import Options, Target
 
 

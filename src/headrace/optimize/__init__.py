@@ -1,19 +1,19 @@
 """Rewrites of tile IR. Each pass is a function whose arguments are all that it knows."""
 
-from headrace.optimize.boxes import boxes_to_pointers
-from headrace.optimize.clusters import enough_blocks, spread_over_cluster
-from headrace.optimize.dead import remove_dead_code
-from headrace.optimize.dots import choose_dot_units, enough_warps, fuse_dot_sums
-from headrace.optimize.flatten import flatten_loops
-from headrace.optimize.inductions import carry_offsets
-from headrace.optimize.infer_boxes import infer_boxes
-from headrace.optimize.layouts import assign_layouts
-from headrace.optimize.masks import skip_true_masks
-from headrace.optimize.matrix_cores import choose_matrix_cores
-from headrace.optimize.persistence import make_persistent
-from headrace.optimize.prefetch import prefetch_loads
-from headrace.optimize.program_order import start_longest_first, walk_in_bands
-from headrace.optimize.restarts import restart_accumulators
-from headrace.optimize.simplify import simplify
-from headrace.optimize.tensor_dots import choose_tensor_dots, place_scaled_dots
-from headrace.optimize.vectors import prove_vectors
+from headrace.optimize.accesses.prefetch import prefetch_loads
+from headrace.optimize.accesses.to_boxes import infer_boxes
+from headrace.optimize.accesses.to_pointers import boxes_to_pointers
+from headrace.optimize.accesses.vectors import prove_vectors
+from headrace.optimize.cleanup.dead import remove_dead_code
+from headrace.optimize.cleanup.simplify import simplify
+from headrace.optimize.dots.matrix_cores import choose_matrix_cores
+from headrace.optimize.dots.restarts import restart_accumulators
+from headrace.optimize.dots.tensor_cores import choose_tensor_dots, place_scaled_dots
+from headrace.optimize.dots.units import choose_dot_units, enough_warps, fuse_dot_sums
+from headrace.optimize.grid.clusters import enough_blocks, spread_over_cluster
+from headrace.optimize.grid.order import start_longest_first, walk_in_bands
+from headrace.optimize.grid.persistence import make_persistent
+from headrace.optimize.layouts.assign import assign_layouts
+from headrace.optimize.loops.flatten import flatten_loops
+from headrace.optimize.loops.inductions import carry_offsets
+from headrace.optimize.loops.masks import skip_true_masks

@@ -6,26 +6,26 @@ loaded tiles, which travel through *rings* in shared memory. One law sizes every
 not rewritten before its last reader, asynchronous ones included, has finished.
 """
 
-from headrace.pipeline.accumulators import move_sums_to_tensor_memory, sink_tensor_reads
-from headrace.pipeline.columns import assign_columns
-from headrace.pipeline.completions import wait_for_mmas
-from headrace.pipeline.conditional import hoist_conditional_loads
 from headrace.pipeline.counters import promote_counters
 from headrace.pipeline.expand import expand_loops
-from headrace.pipeline.handover import hand_over_tensor_memory, release_by_commits
-from headrace.pipeline.latencies import overlap_mmas
-from headrace.pipeline.maps import TensorMaps
-from headrace.pipeline.multicast import multicast_loads
-from headrace.pipeline.occupancy import foresee_depth, report_shallower, share_registers
-from headrace.pipeline.operands import stage_dot_operands
-from headrace.pipeline.overlap import overlap_dots
-from headrace.pipeline.partitions import partition_around_mmas
-from headrace.pipeline.producer import choose_producer, is_partitioned
-from headrace.pipeline.rings import make_loads_asynchronous
-from headrace.pipeline.schedule import schedule_loops
-from headrace.pipeline.stores import make_stores_asynchronous
-from headrace.pipeline.stream import stream_loops
-from headrace.pipeline.teams import split_into_teams
-from headrace.pipeline.turns import take_turns
-from headrace.pipeline.waits import wait_for_dots
-from headrace.pipeline.warp_stores import store_by_warps
+from headrace.pipeline.rings.loads import make_loads_asynchronous
+from headrace.pipeline.rings.maps import TensorMaps
+from headrace.pipeline.rings.operands import stage_dot_operands
+from headrace.pipeline.rings.stores import make_stores_asynchronous
+from headrace.pipeline.rings.waits import wait_for_dots
+from headrace.pipeline.rings.warp_stores import store_by_warps
+from headrace.pipeline.schedules.conditional import hoist_conditional_loads
+from headrace.pipeline.schedules.levels import schedule_loops
+from headrace.pipeline.schedules.overlap import overlap_dots
+from headrace.pipeline.schedules.stream import stream_loops
+from headrace.pipeline.schedules.turns import take_turns
+from headrace.pipeline.teams.multicast import multicast_loads
+from headrace.pipeline.teams.occupancy import foresee_depth, report_shallower, share_registers
+from headrace.pipeline.teams.producer import choose_producer, is_partitioned
+from headrace.pipeline.teams.split import split_into_teams
+from headrace.pipeline.tensor_memory.accumulators import move_sums_to_tensor_memory, sink_tensor_reads
+from headrace.pipeline.tensor_memory.columns import assign_columns
+from headrace.pipeline.tensor_memory.completions import wait_for_mmas
+from headrace.pipeline.tensor_memory.handover import hand_over_tensor_memory, release_by_commits
+from headrace.pipeline.tensor_memory.latencies import overlap_mmas
+from headrace.pipeline.tensor_memory.partitions import partition_around_mmas

@@ -1,0 +1,1 @@
+"""Choosing how each load and store reaches global memory."""

@@ -1,0 +1,127 @@
+"""Folding, common subexpressions and loop invariants, in one walk."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from headrace import ir
+from headrace.analysis.effects import can_run_early
+from headrace.ir import Block, Builder, Kernel, Op, Value, constant_of
+from headrace.optimize.cleanup.dead import remove_dead_code
+from headrace.optimize.cleanup.folding import fold
+
+
+def simplify(kernel: Kernel) -> None:
+    """A loop that has a schedule is left as it is."""
+    _Simplifier().region(kernel.body, is_loop=False)
+    remove_dead_code(kernel)
+
+
+@dataclass
+class _Scope:
+    ops: list[Op]
+    is_loop: bool
+    known: dict[Hashable, Op] = field(default_factory=dict)
+
+
+class _Simplifier(Builder):
+    """A builder that simplifies whatever it is given. An op with regions is added after they are done, so that what is
+    hoisted out of them lands in front of it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._scopes: list[_Scope] = []
+        self._depth: dict[Value, int] = {}
+        self._floor = 0  # nothing leaves a team
+        self._replaced: dict[Value, Value] = {}
+
+    def __call__(self, op: Op) -> Value:
+        op.location = op.location or self.location
+        return self._simplified(op)[0]
+
+    def region(self, block: Block, is_loop: bool) -> None:
+        self._depth.update(dict.fromkeys(block.args, len(self._scopes)))
+        self._scopes.append(_Scope([], is_loop))
+        block.yields = self._inline(block)
+        block.ops = self._scopes.pop().ops
+
+    def _inline(self, block: Block) -> list[Value]:
+        for op in block.ops:
+            op.map_operands(self._current)
+            self.location = op.location
+            self._replaced.update(zip(op.results, self._simplified(op), strict=True))
+        return [self._current(value) for value in block.yields]
+
+    def _current(self, value: Value) -> Value:
+        return self._replaced.get(value, value)
+
+    def _simplified(self, op: Op) -> Sequence[Value]:
+        if isinstance(op, ir.If):
+            return self._branch(op)
+        if isinstance(op, ir.For):
+            return self._loop(op)
+        self._floor += isinstance(op, ir.Team)
+        for region in op.regions:
+            self.region(region, is_loop=isinstance(op, ir.While))
+        self._floor -= isinstance(op, ir.Team)
+        if (folded := fold(self, op)) is not None:
+            return (folded,)
+        when = constant_of(getattr(op, "when", None))
+        if when == 0 and not op.results:
+            return ()
+        if when == 1:
+            op.when = None  # type: ignore[attr-defined]
+        return self._append(op, len(self._scopes) - 1) if op.effects or op.regions else self._place_pure(op)
+
+    def _append(self, op: Op, depth: int) -> Sequence[Value]:
+        self._scopes[depth].ops.append(op)
+        self._depth.update(dict.fromkeys(op.results, depth))
+        return op.results
+
+    def _place_pure(self, op: Op) -> Sequence[Value]:
+        operands = op.operands
+        key = (type(op), repr([getattr(op, name) for name in op.attribute_fields]), *operands)
+        for scope in self._scopes:
+            if twin := scope.known.get(key):
+                return twin.results
+        depth, deepest = len(self._scopes) - 1, max((self._depth[value] for value in operands), default=0)
+        deepest = max(deepest, self._floor)
+        while depth > deepest and (self._scopes[depth].is_loop or _is_trivial(op)) and can_run_early(op):
+            depth -= 1
+        self._scopes[depth].known[key] = op
+        return self._append(op, depth)
+
+    def _branch(self, op: ir.If) -> Sequence[Value]:
+        if (taken := constant_of(op.condition)) is not None:
+            return self._inline(op.then if taken else op.otherwise)
+        for arm in op.regions:
+            self.region(arm, is_loop=False)
+        pairs = list(zip(op.then.yields, op.otherwise.yields, strict=True))
+        if not op.then.ops and not op.otherwise.ops and not any(result.shape for result in op.results):
+            return [self.select(op.condition, first, second) for first, second in pairs]
+        self._append(op, len(self._scopes) - 1)
+        return [first if first is second else result for result, (first, second) in zip(op.results, pairs, strict=True)]
+
+    def _loop(self, op: ir.For) -> Sequence[Value]:
+        if any(inner.placement for inner in op.body.ops):
+            op.body.substitute(self._replaced)
+            return self._append(op, len(self._scopes) - 1)
+        start, stop, step = (constant_of(bound) for bound in (op.start, op.stop, op.step))
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
+            trips = len(range(start, stop, step)[:2]) if step else 0
+            if trips < 2:
+                self._replaced.update(zip(op.body.args, (op.start, *op.inits), strict=True))
+                return self._inline(op.body) if trips else op.inits
+            op.entered = True
+        results = list(op.results)
+        for i, (init, arg, yielded) in enumerate(zip(op.inits, op.carried, op.body.yields, strict=True)):
+            if yielded is arg or self._current(yielded) is init:
+                results[i] = self._replaced[arg] = init
+        self.region(op.body, is_loop=True)
+        self._append(op, len(self._scopes) - 1)
+        return results
+
+
+def _is_trivial(op: Op) -> bool:
+    return isinstance(op, ir.Constant | ir.ProgramId | ir.NumPrograms | ir.Arange)

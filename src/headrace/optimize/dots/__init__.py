@@ -1,0 +1,1 @@
+"""Choosing the hardware for each dot."""

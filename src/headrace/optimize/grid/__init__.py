@@ -1,0 +1,1 @@
+"""Changing how a grid's programs map to blocks."""

@@ -1,0 +1,51 @@
+"""Running many programs in each block, one after the other, so that the next one's loads overlap this one's end."""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+
+from headrace import ir
+from headrace.analysis import Guards, LaunchExpressions, Uses
+from headrace.ir import Block, Builder, Kernel, Remarks, Value
+from headrace.ir.plan import Within
+from headrace.optimize.grid.order import COUNTABLE, is_observer
+
+
+def make_persistent(kernel: Kernel, guards: Guards, remarks: Remarks) -> bool:
+    """Wrap the body in a loop over the grid, if its programs are independent and all equally long."""
+    if reason := _obstacle(kernel) or (None if guards.assume(COUNTABLE) else "the grid's size cannot be checked"):
+        remarks.missed(kernel.location, "persistence", reason)
+        return False
+    b = Builder()
+    b.location = kernel.location
+    # Each axis costs a division before the first load can start. One that the kernel never asks about is seldom there.
+    rank = max((op.axis + 1 for op in kernel.find(ir.ProgramId)), default=1)
+    rank = rank if guards.assume(*(Within(("grid", axis), 1, 1) for axis in range(rank, 3))) else 3
+    sizes = [b(ir.NumPrograms(axis)) for axis in range(rank)]
+    body = Block([Value(ir.Tile((), ir.I32), name="program")])
+    with b.inside(body):
+        rest, ids = body.args[0], []
+        for size in sizes[:-1]:
+            ids.append(b.binary("rem", rest, size))
+            rest = b.binary("div", rest, size)
+        ids.append(rest)
+    ir.rewrite(kernel.body, lambda b, op: [ids[op.axis]] if isinstance(op, ir.ProgramId) else None)
+    promises = [op for op in kernel.body.ops if isinstance(op, ir.Promise)]
+    body.ops += [op for op in kernel.body.ops if op not in promises]
+    total = reduce(partial(b.binary, "mul"), sizes)
+    b.add(ir.For(b(ir.BlockId()), total, b(ir.NumBlocks()), (), body, num_stages=1, independent=True))
+    kernel.body.ops = [*promises, *b.ops]
+    remarks.done(kernel.location, "persistence", "each block runs many programs, and loads ahead from one to the next")
+    return True
+
+
+def _obstacle(kernel: Kernel) -> str | None:
+    launch, uses = LaunchExpressions(kernel), Uses(kernel.body)
+    for op in kernel.body.walk():
+        if is_observer(op):
+            return f"its programs may wait for each other, or observe where they run, through the {op.mnemonic}"
+        if isinstance(op, ir.For) and not all(map(launch.exact, (op.start, op.stop, op.step))):
+            return "its programs differ in length, which the hardware balances better"
+        if isinstance(op, ir.Dot) and any(isinstance(outer, ir.If) for outer in uses.enclosing(op)):
+            return "some programs may skip their dots, which the hardware balances better"
+    return None

@@ -1,0 +1,1 @@
+"""Choosing where each tile's elements live."""

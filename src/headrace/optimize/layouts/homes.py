@@ -1,0 +1,234 @@
+"""Choosing the layout in which each tile is computed.
+
+Index arithmetic gets none: it is *cheap*, meaning that it is made of aranges, scalars and broadcasts of smaller tiles,
+and is recomputed in the layout of each user. Every other tile gets one *home*. The ops that care most, dots and then
+the widest memory accesses, state a wish; each wish spreads along the edges that cost nothing, and stops at tiles that
+already have a home. Where two regions meet, and only there, a conversion will be needed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from functools import cache
+from math import prod
+
+from headrace import ir
+from headrace.analysis import Uses
+from headrace.analysis.uses import merges
+from headrace.ir import Kernel, Op, Value
+from headrace.layout import Layout, axis_bits, blocked, log2
+from headrace.layout.distributed import deal
+from headrace.optimize.dots.matrix_cores import ring_layouts
+from headrace.optimize.dots.tensor_cores import tensor_layout
+from headrace.optimize.dots.units import DotLayouts, dot_layouts
+
+Wish = tuple[Value, Layout]
+VIEWS = (ir.Reshape, ir.Permute)
+
+_DEEPEST = 48  # a longer chain of cheap ops is no longer cheap
+_LINE = 128  # bytes that memory delivers to a warp at once
+_BARRIER = 24  # what a conversion's barrier costs, counted in such lines
+
+
+class Homes:
+    def __init__(self, kernel: Kernel, lanes: int, warps: int) -> None:
+        self._lanes, self._warps = lanes, warps
+        self._ops = list(kernel.body.walk())
+        self._uses = Uses(kernel.body)
+        self._cheap = self._find_cheap()
+        self._merged: dict[Value, list[Value]] = defaultdict(list)
+        for op in self._ops:
+            for names, sources in merges(op):
+                for value in (*names[1:], *sources):
+                    self._merged[names[0]].append(value)
+                    self._merged[value].append(names[0])
+        self._by_rows = sum(isinstance(op, ir.Dot) for op in self._ops) > 1
+        self._reduces = any(isinstance(op, ir.Reduce) for op in self._ops)
+        self._homes: dict[Value, Layout] = {}
+        self._offered: set[Wish] = set()
+        for wish in self._wishes():
+            self._spread(wish)
+
+    def is_cheap(self, value: Value) -> bool:
+        return value in self._cheap
+
+    def is_recomputed(self, value: Value) -> bool:
+        return value in self._cheap or (isinstance(value.op, VIEWS) and value.is_tensor)
+
+    def of(self, value: Value) -> Layout:
+        """The layout in which `value` is to be had for nothing."""
+        return self._homes.get(value) or blocked(value.shape, self._lanes, self._warps)
+
+    def of_dot(self, dot: ir.Dot) -> DotLayouts:
+        return dot_layouts(dot, self._lanes, self._warps, self._by_rows)
+
+    def of_tensor(self, access: ir.ReadTensor | ir.WriteTensor) -> Layout:
+        return tensor_layout(ir.tensor_buffer_of(access.view), self._warps, self._reduces)
+
+    def of_buffer(self, tile: Value, view: Value) -> Layout:
+        """The layout in which `tile` is read from `view`, or written to it, in the widest accesses."""
+        return self._blocked(tile.shape, ir.buffer_of(view).swizzle.order[0], 16 // tile.dtype.itemsize)
+
+    def in_every_warp(self, vector: Value) -> Layout:
+        return deal(vector.shape, axis_bits(vector.shape, 0)[: log2(self._lanes)], self._lanes, self._warps)
+
+    def of_access(self, access: ir.Access) -> Layout:
+        """The layout of an access: its data's, if that costs less than a better one and a conversion would."""
+        data = _data_of(access)
+        home = self._homes.get(data) if data else None
+        return home if home and self.suits(access, home) else self._coalesced(access)
+
+    def suits(self, access: ir.Access, layout: Layout) -> bool:
+        best = self._coalesced(access)
+        size = ir.pointee_of(access.pointer).itemsize * self._lanes
+        conversion = _BARRIER + (len(layout.elements) + len(best.elements)) * size / _LINE
+        return _lines(access, layout) <= _lines(access, best) + conversion
+
+    def needs(self, op: Op, layout: Layout) -> list[Wish]:
+        """The layouts in which `op` needs its tiles, in order to give its results in `layout`."""
+        match op:
+            case ir.Broadcast() if op.source.shape:
+                return [(op.source, layout.collapsed(op.source.shape))]
+            case ir.Reshape():
+                layout = layout.reshaped(op.source.shape)
+            case ir.Permute():
+                layout = layout.permuted(tuple(op.order.index(axis) for axis in range(len(op.order))))
+            case ir.Join():
+                layout = layout.without(len(op.left.shape))
+            case ir.Split():
+                layout = layout.paired()
+            case ir.Gather():
+                return [(op.index, layout)]
+            case ir.Elementwise() | ir.Access() | ir.Scan() | ir.Copy():
+                pass
+            case _:
+                return []
+        return [(value, layout) for value in op.operands if value.is_tensor]
+
+    def _find_cheap(self) -> set[Value]:
+        # Folding a tile needs one definite layout for it.
+        folded = {value for op in self._ops if isinstance(op, ir.Combining) for value in op.operands}
+        depth: dict[Value, int] = {}
+        for op in self._ops:
+            if len(op.results) != 1 or not op.result.is_tensor:
+                continue
+            plain = isinstance(op, (ir.Elementwise, ir.Copy, *VIEWS)) and not isinstance(op, ir.InlineAsm | ir.Map)
+            if isinstance(op, ir.Constant | ir.Arange | ir.Broadcast):
+                depth[op.result] = 1 + max((depth.get(value, 0) for value in op.operands), default=0)
+            elif plain and op.result not in folded:
+                below = max(depth.get(value, _DEEPEST) if value.shape else 0 for value in op.operands)
+                if below < _DEEPEST:
+                    depth[op.result] = below + 1
+        return set(depth)
+
+    def _wishes(self) -> Iterator[Wish]:
+        """What the ops would like, the most pressing first."""
+        dots = sorted((op for op in self._ops if isinstance(op, ir.Dot)), key=lambda op: -self._uses.loop_depth(op))
+        for dot in dots:
+            self._homes[dot.result] = self.of_dot(dot).result
+        reads = {op.result: self.of_tensor(op) for op in self._ops if isinstance(op, ir.ReadTensor)}
+        self._homes |= reads
+        yield from reads.items()
+        yield from ((dot.result, self.of_dot(dot).result) for dot in dots)
+        yield from ((op.value, self.of_tensor(op)) for op in self._ops if isinstance(op, ir.WriteTensor))
+        yield from ring_layouts(self._ops, self._uses, self.of_dot, self._lanes, self._warps)
+        for dot in dots:
+            if dot.a.is_tensor and not self.of_dot(dot).a.copies:
+                yield dot.a, self.of_dot(dot).a
+        ranked: list[tuple[tuple[int, ...], list[Wish]]] = []
+        for op in self._ops:
+            if isinstance(op, ir.Access) and op.pointer.shape and op.vector:
+                layout, data = self._coalesced(op), _data_of(op)
+                rank = (prod(layout.shape), op.vector.run > 1, layout.run(op.vector.axis) > 1, op.vector.width)
+                wishes = [(data, layout)] if data and data not in self._cheap else self.needs(op, layout)
+                ranked.append(((*rank, self._uses.loop_depth(op)), wishes))
+            elif isinstance(op, ir.ReadShared | ir.WriteShared):
+                data = op.result if isinstance(op, ir.ReadShared) else op.value
+                layout, width = self.of_buffer(data, op.view), 16 // data.dtype.itemsize
+                ranked.append(((prod(data.shape), True, True, width, -1), [(data, layout)]))
+        for _, wishes in sorted(ranked, key=lambda entry: entry[0], reverse=True):
+            yield from wishes
+        tiles = [result for op in self._ops for result in op.results if result.is_tensor and result not in self._cheap]
+        for value in sorted(tiles, key=lambda value: -prod(value.shape)):
+            yield value, blocked(value.shape, self._lanes, self._warps)
+
+    def _spread(self, first: Wish) -> None:
+        queue = deque([first])
+        while queue:
+            value, layout = wish = queue.popleft()
+            if not value.is_tensor or wish in self._offered:
+                continue
+            if value in self._cheap and value.op:
+                self._offered.add(wish)
+                queue += self.needs(value.op, layout)
+            elif self._homes.setdefault(value, layout) == layout:
+                self._offered.add(wish)
+                queue += self._neighbours(value, layout)
+
+    def _neighbours(self, value: Value, layout: Layout) -> Iterator[Wish]:
+        """The layouts that would cost nothing next to `value` in `layout`."""
+        for other in self._merged[value]:
+            yield other, layout
+        if isinstance(value.op, ir.Dot):
+            yield value.op.acc, layout
+        elif value.op is not None:
+            yield from self.needs(value.op, self.of_access(value.op) if isinstance(value.op, ir.Access) else layout)
+            if isinstance(value.op, ir.Elementwise | ir.Combining | ir.Split):
+                yield from ((sibling, layout) for sibling in value.op.results)
+        for user in self._uses.users[value]:
+            after = layout
+            match user:
+                case ir.Store() | ir.Atomic() if value is user.value:
+                    yield from self.needs(user, self.of_access(user))
+                    continue
+                case ir.Reduce():
+                    yield from ((source, layout) for source in user.sources)
+                    after = layout.without(user.axis)
+                case ir.Split():
+                    after = layout.without(len(value.shape) - 1)
+                case ir.Join():
+                    after = layout.paired()
+                case ir.Reshape():
+                    after = layout.reshaped(user.shape)
+                case ir.Permute():
+                    after = layout.permuted(user.order)
+                case ir.Gather() if value is user.index:
+                    pass
+                case _ if not isinstance(user, ir.Elementwise | ir.Scan | ir.Copy):
+                    continue
+            yield from ((result, after) for result in user.results)
+
+    def _blocked(self, shape: ir.Shape, axis: int, width: int) -> Layout:
+        """As wide as `width`, unless that would leave threads idle."""
+        share = max(prod(shape) // (self._lanes * self._warps), 1)
+        return blocked(shape, self._lanes, self._warps, axis, min(width, share, shape[axis]))
+
+    def _coalesced(self, access: ir.Access) -> Layout:
+        shape, vector = access.pointer.shape, access.vector or ir.Vector(-1, 1, 1)
+        if isinstance(access, ir.CopyAsync):
+            return _copy_layout(ir.buffer_of(access.view), vector.width, self._lanes, self._warps)
+        return self._blocked(shape, vector.axis, vector.width)
+
+
+def _data_of(access: ir.Access) -> Value | None:
+    if isinstance(access, ir.Store | ir.Atomic):
+        return access.value
+    return access.result if isinstance(access, ir.Load) else None
+
+
+@cache
+def _copy_layout(buffer: ir.Buffer, width: int, lanes: int, warps: int) -> Layout:
+    """Threads follow the order of shared memory. A warp that spreads over several slabs copies far more slowly."""
+    itemsize = buffer.dtype.itemsize
+    offsets = buffer.swizzle.plain_offsets(buffer.shape, itemsize)
+    run = max(min(width, prod(buffer.shape) // (lanes * warps)), 4 // itemsize, 1)
+    return deal(buffer.shape, sorted(offsets, key=offsets.__getitem__)[log2(run) :], lanes, warps)
+
+
+def _lines(access: ir.Access, layout: Layout) -> float:
+    """How many lines of memory the instructions of one warp touch, in all."""
+    vector, itemsize = access.vector or ir.Vector(-1, 1, 1), ir.pointee_of(access.pointer).itemsize
+    near = axis_bits(layout.shape, vector.axis)[: log2(min(vector.run, _LINE // itemsize))]
+    instructions = len(layout.elements) / min(vector.width, layout.run(vector.axis))
+    return instructions * 2 ** sum(bit != 0 and bit not in near for bit in layout.lanes)

@@ -1,0 +1,1 @@
+"""Changing the shape of loops, and what they carry."""

@@ -1,0 +1,124 @@
+"""Box stores as bulk copies that do not stall their loop.
+
+Each store waits until its staging buffer has been *read* by earlier copies, writes the tile there and starts the copy.
+Only what must see the stored values in global memory waits until they have been *written*.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from math import prod
+
+from headrace import ir
+from headrace.analysis import Effects, Guards, Uses
+from headrace.ir import Edits, Effect, Kernel, Op, Remarks, Shape, StoreBox, Value
+from headrace.pipeline.rings.maps import Boxing, TensorMaps, buffer_for_box
+
+_DOUBLED_UP_TO = 8192  # bytes; a tile this small gets a second buffer
+
+
+@dataclass(frozen=True)
+class _Staging:
+    ring: Value
+    counter: Value
+    slots: int
+
+
+def make_stores_asynchronous(
+    kernel: Kernel, maps: TensorMaps, most_bytes: int | None, guards: Guards, remarks: Remarks
+) -> None:
+    """A tile of more than `most_bytes` is stored in slices, through two buffers that together are no larger."""
+    stores = kernel.find(StoreBox)
+    if not stores:
+        return
+    uses, edits = Uses(kernel.body), Edits(kernel.body)
+    supplier = maps.supplier(kernel, uses, edits)
+    _wait_until_written(kernel, stores, uses, edits, guards)
+    stagings: dict[Hashable, _Staging] = {}
+    for store in stores:
+        shape, dtype = store.value.shape, store.value.dtype
+        piece = _piece(shape, dtype.itemsize, most_bytes)
+        buffer = buffer_for_box(piece, dtype)
+        loop = uses.innermost_loop(store)
+        key = loop or store, buffer
+        if key not in stagings:
+            small = loop is not None and prod(shape) * dtype.itemsize <= _DOUBLED_UP_TO
+            slots = 2 if piece != shape or small else 1
+            b = edits.before(loop or store)
+            b.location = store.location
+            ring = b(ir.Alloc(replace(buffer, slots=slots), "a tile being stored"))
+            stagings[key] = _Staging(ring, b(ir.Counter(slots)), slots)
+            edits.after(loop or _last_before_reuse(store, uses)).add(ir.WaitStores(0, (ring,)))
+        staging, boxing = stagings[key], Boxing.of(piece, buffer, store.rows)
+        address, b = supplier.address(store, boxing), edits.before(store)
+        sides = (*buffer.shape[:-1], shape[-1])
+        tile = store.value if sides == shape else b(ir.Reshape(store.value, sides))
+        for part in range(shape[-1] // piece[-1]):
+            if loop is not None or part >= staging.slots:
+                b.add(ir.WaitStores(staging.slots - 1, (staging.ring,)))
+            view = b(ir.Slot(staging.ring, b.add(ir.Advance(staging.counter)).results[0]))
+            b.add(ir.WriteShared(view, tile, part))
+            origin = (*store.origin[:-1], b.binary("add", store.origin[-1], part * piece[-1]))
+            copy = ir.CopyBoxOut(view, address, origin, piece, boxing.box, store.base, store.reduce, store.rows)
+            b.add(copy.changed(eviction=store.eviction))
+        edits.replace(store)
+        slices = f"in {shape[-1] // piece[-1]} slices " if piece != shape else ""
+        remarks.done(store.location, "bulk store", f"{slices}through a staging ring of depth {staging.slots}")
+    edits.apply()
+
+
+def _piece(shape: Shape, itemsize: int, most_bytes: int | None) -> Shape:
+    piece = shape
+    if most_bytes is not None and prod(shape) * itemsize > most_bytes:
+        while 2 * prod(piece) * itemsize > most_bytes and piece[-1] * itemsize > 64:
+            piece = (*piece[:-1], piece[-1] // 2)
+    return piece if 2 * piece[-1] < shape[-1] else shape
+
+
+def _last_before_reuse(store: Op, uses: Uses) -> Op:
+    """The last op that a lone store's copy may overlap: the wait must come before anything else needs much memory."""
+    ops = uses.block[store].ops
+    last = store
+    for op in ops[ops.index(store) + 1 :]:
+        if op.regions or isinstance(op, StoreBox | ir.Alloc):
+            break
+        last = op
+    return last
+
+
+def _overwrites(later: StoreBox, earlier: StoreBox, uses: Uses) -> bool:
+    """Whether two stores to one tensor must land in order, which the engine does not promise.
+
+    A descriptor's stores at different origins are taken for different tiles. Reductions of one kind may land in any
+    order.
+    """
+    if later.reduce or earlier.reduce:
+        return later.reduce != earlier.reduce
+    if later.revisits or (later is not earlier and (later.inferred or earlier.inferred)):
+        return True
+    if later is earlier:
+        return uses.outermost_site(later, (later.base, *later.origin)) is not later
+    return later.base is earlier.base and later.origin == earlier.origin
+
+
+def _wait_until_written(kernel: Kernel, stores: list[StoreBox], uses: Uses, edits: Edits, guards: Guards) -> None:
+    effects = Effects(kernel)
+
+    def team_of(op: Op) -> Op | None:
+        return next((outer for outer in uses.enclosing(op) if isinstance(outer, ir.Team)), None)
+
+    def must_see(op: Op, store: StoreBox) -> bool:
+        if not uses.may_precede(store, op) or team_of(op) is not team_of(store):
+            return False
+        if op.effects & Effect.ORDERS:
+            return True
+        separation = effects.separation(op, store)
+        if isinstance(op, StoreBox):
+            return separation is None and _overwrites(op, store, uses)
+        return separation is None or bool(op.effects & Effect.READS and not guards.assume(*separation))
+
+    for op in uses.order:
+        touches = op.effects & (Effect.READS | Effect.WRITES | Effect.ORDERS)
+        if touches and any(must_see(op, store) for store in stores):
+            edits.before(op).add(ir.WaitStores(0, written=True))

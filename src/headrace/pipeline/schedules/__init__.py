@@ -1,0 +1,1 @@
+"""Policies: which stage and cluster each op of a loop gets."""

@@ -1,0 +1,1 @@
+"""Warp specialisation: partitions, the channels between them, and the warps and registers that each gets."""

@@ -1,0 +1,103 @@
+"""Channels: rings in shared memory between teams, with a signal that each slot is full and another that it is empty.
+
+Every team keeps the program's order, and that order is itself a way to run them all. So no ring is too shallow to make
+progress.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from headrace import ir
+from headrace.ir import Builder, Edits, Placement, Value
+from headrace.pipeline.rings.loads import loaded_tile
+from headrace.pipeline.rings.maps import Boxing, MapSupplier
+from headrace.pipeline.teams.crossings import Crossing
+
+
+def _in_team(b: Builder, team: int) -> Builder:
+    b.placement = replace(b.placement or Placement(0, 0), partition=team)
+    return b
+
+
+def _boxes(group: list[Crossing]) -> list[ir.LoadBox]:
+    return [crossing.load for crossing in group if isinstance(crossing.load, ir.LoadBox)]
+
+
+class Channel:
+    """Each team steps its own copy of the counters."""
+
+    def __init__(self, b: Builder, group: list[Crossing], depth: int, warps: dict[int, int], lanes: int) -> None:
+        self.depth, self.rings = depth, tuple(self._allocate(b, crossing, depth) for crossing in group)
+        senders = warps[group[0].sender]
+        arrivals = {ir.LoadBox: 1, ir.Load: senders * lanes, type(None): senders}
+        filling = sum(arrivals[way] for way in {type(crossing.load) for crossing in group})
+        emptying = sum(warps[team] for team in group[0].readers)
+        self.full, self.empty = (b(ir.AllocSignals(depth, count, signalled=True)) for count in (filling, emptying))
+        self.position, self.released = b(ir.Counter(depth)), b(ir.Counter(depth))
+
+    @staticmethod
+    def _allocate(b: Builder, crossing: Crossing, depth: int) -> Value:
+        b.location = crossing.source.location
+        purpose = "a loaded tile" if crossing.load else "a value that changes teams"
+        return b(ir.Alloc(replace(crossing.buffer, slots=depth), purpose, int(depth > 1), signalled=True))
+
+    def send(self, group: list[Crossing], edits: Edits, maps: MapSupplier) -> None:
+        boxes = _boxes(group)
+        b, when = _in_team(edits.after(group[-1].source), group[0].sender), boxes[0].when if boxes else None
+        slot, phase = b.add(ir.Advance(self.position, when)).results
+        # A wait for the phase before the first passes at once. A warp that sends nothing must not wait, as nothing
+        # would keep it from being lapped.
+        b.add(ir.WaitSignal(self.empty, slot, b.binary("xor", phase, 1), (), when, len(boxes) == len(group)))
+        if boxes:
+            b.add(ir.Expect(self.full, slot, sum(prod(box.shape) * box.result.dtype.itemsize for box in boxes), when))
+        for crossing, ring in zip(group, self.rings, strict=True):
+            b.location, view = crossing.source.location, b(ir.Slot(ring, slot))
+            match load := crossing.load:
+                case ir.LoadBox():
+                    boxing = Boxing.of(load.shape, crossing.buffer, load.rows)
+                    address = maps.address(load, boxing, self.depth, self.drain)
+                    copy = ir.CopyBoxIn(view, address, load.origin, self.full, slot, load.shape, boxing.box, load.base)
+                    b.add(copy.changed(when=when, rows=load.rows, eviction=load.eviction))
+                case ir.Load():
+                    b.add(ir.CopyAsync(view, load.pointer, load.mask, None, load.eviction, load.vector))
+                case None:
+                    b.add(ir.WriteShared(view, b(ir.Reshape(crossing.value, view.shape))))
+        if len(boxes) < len(group):
+            b.add(ir.Arrive(self.full, slot, after_copies=bool(group[0].load), fence=not group[0].load))
+
+    def drain(self, b: Builder) -> None:
+        """Have the sender wait until all that it has sent has landed."""
+        slot, phase = b.add(ir.Advance(self.position, b.constant(0, ir.I1))).results
+        for number in range(self.depth):
+            at = b.constant(number, ir.I32)
+            latest = b.binary("xor", phase, b.cast(b.compare("ge", at, slot), ir.I32))
+            b.add(ir.WaitSignal(self.full, at, latest, first_warp=True))
+
+    def receive(self, group: list[Crossing], team: int, edits: Edits) -> dict[Value, Value]:
+        """Gives the team's own name for each value that it needs in registers."""
+        reader, final, boxes = group[0].readers[team], group[-1].source, _boxes(group)
+        b, when = (
+            edits.before(reader.leading) if reader.leading else edits.after(final),
+            boxes[0].when if boxes else None,
+        )
+        b.placement = (reader.first or final).placement
+        slot, phase = _in_team(b, team).add(ir.Advance(self.position, when)).results
+        # Between what threads do and what engines do to the same bytes, there must be a fence.
+        engine_reads = any(isinstance(each.load, ir.Load) and each.readers[team].in_place for each in group)
+        engine_writes = any(isinstance(each.load, ir.LoadBox) and each.readers[team].in_registers for each in group)
+        b.add(ir.WaitSignal(self.full, slot, phase, self.rings, when, fence=engine_reads))
+        received = {}
+        for crossing, ring in zip(group, self.rings, strict=True):
+            view, value = b(ir.Slot(ring, slot)), crossing.value
+            for operand in crossing.readers[team].in_place:
+                operand.read_from(_in_team(edits.before(operand.dot), team), view)
+            if crossing.readers[team].in_registers:
+                load = crossing.load
+                received[value] = (
+                    loaded_tile(b, load, view) if load else b(ir.Reshape(b(ir.ReadShared(view)), value.shape))
+                )
+        b = _in_team(edits.after(reader.last), team) if reader.last else b
+        b.add(ir.Release(self.empty, self.released, self.rings, when, fence=engine_writes))
+        return received

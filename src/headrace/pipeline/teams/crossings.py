@@ -1,0 +1,122 @@
+"""Which team runs each op of a partitioned kernel, and which values must therefore cross from team to team.
+
+An op with no partition is recomputed by every team that needs it, unless it has side effects: then it is the default
+team's.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from headrace import ir
+from headrace.analysis import Uses
+from headrace.ir import Buffer, Effect, Kernel, Op, Placement, Value
+from headrace.layout import Swizzle
+from headrace.pipeline.rings.loads import buffer_for_load, can_copy_asynchronously
+from headrace.pipeline.rings.operands import DotOperand, operands_by_tile
+from headrace.pipeline.teams.producer import DEFAULT, partition_of
+
+WARPGROUP = 4  # warps
+
+
+@dataclass
+class Reader:
+    """One team's use of a value from another. The ops are those of the value's own block."""
+
+    first: Op | None  # to run; None if only the block's yield needs the value
+    leading: Op | None  # the first in the text, which a schedule may run after `first`
+    last: Op | None  # to read it in place
+    in_place: list[DotOperand]
+    in_registers: bool  # whether anything else needs it
+
+
+@dataclass
+class Crossing:
+    value: Value
+    source: Op
+    sender: int
+    buffer: Buffer
+    load: ir.Load | ir.LoadBox | None  # the source, if it can be copied straight from global memory
+    readers: dict[int, Reader]
+
+
+class Division:
+    """`team` has the ops that just one team runs, and `warps` each team's size, the default team's first."""
+
+    def __init__(self, kernel: Kernel, uses: Uses, warps: int) -> None:
+        self.uses, self._operands = uses, operands_by_tile(kernel)
+        self.common = [op for op in kernel.body.ops if isinstance(op, ir.AllocTensor | ir.AllocSignals | ir.Counter)]
+        self.team: dict[Op, int] = {}
+        for op in uses.order:
+            inherited = self.team.get(uses.owner.get(uses.block[op], op))
+            acts = op.effects & ~Effect.READS and not op.regions and op not in self.common
+            for team in (partition_of(op), inherited, DEFAULT if acts else None):
+                if team is not None:
+                    self.team.setdefault(op, team)
+        self._needs = {team: self._needs_of(team) for team in sorted({DEFAULT, *self.team.values()})}
+        self.warps = {team: warps if team == DEFAULT else self._warps_of(team) for team in self._needs}
+
+    def crossings(self) -> list[list[Crossing]]:
+        """In groups that can travel together: loads of one block that the same ops need first and last."""
+        groups: dict[Hashable, list[Crossing]] = defaultdict(list)
+        for op, sender in self.team.items():
+            for value in op.results:
+                if crossing := self._crossing(value, op, sender):
+                    when = op.when if isinstance(op, ir.LoadBox) else None
+                    spans = tuple((team, r.first, r.leading, r.last) for team, r in crossing.readers.items())
+                    groups[self.uses.block[op], sender, when, spans if crossing.load else value].append(crossing)
+        return list(groups.values())
+
+    def _needs_of(self, team: int) -> set[Op | Value]:
+        own = [op for op, owner in self.team.items() if owner == team]
+        foreign = {result for op, owner in self.team.items() if owner != team for result in op.results}
+        return self.uses.closure([*own, *(result for op in own for result in op.results)], stop=foreign)
+
+    def _warps_of(self, team: int) -> int:
+        """One warp is enough to issue bulk copies or MMAs. Work on tiles takes a warpgroup."""
+        needs = self._needs[team]
+        tiles = any(isinstance(v, Value) and v.is_tensor and not isinstance(v.op, ir.LoadBox) for v in needs)
+        return WARPGROUP if tiles and not any(isinstance(op, ir.Mma) for op in needs) else 1
+
+    def _crossing(self, value: Value, source: Op, sender: int) -> Crossing | None:
+        teams = [team for team, needs in self._needs.items() if team != sender and value in needs]
+        if not teams:
+            return None
+        load = source if isinstance(source, ir.Load | ir.LoadBox) and self._can_copy(source, sender) else None
+        shape = value.shape or (1,)
+        plain = Buffer(shape, value.dtype, Swizzle.widest(shape, value.dtype.itemsize, len(shape) - 1))
+        buffer = buffer_for_load(load) if load else plain
+        readable = [] if load and _filling(load) else [use for use in self._operands[value] if use.can_read(buffer)]
+        readers = {team: self._reader(value, self._needs[team], readable) for team in teams}
+        return Crossing(value, source, sender, buffer, load, readers)
+
+    def _can_copy(self, load: ir.Load | ir.LoadBox, sender: int) -> bool:
+        """The sender must not need the tile itself, and a reader must be able to apply the load's `other`."""
+        users = set(self.uses.users[load.result]).difference(self.uses.enclosing(load))
+        unneeded = self._needs[sender].isdisjoint(users)
+        fillable = self.team.keys().isdisjoint(self.uses.closure(_filling(load)))
+        return can_copy_asynchronously(load) and bool(load.result.shape) and unneeded and fillable
+
+    def _reader(self, value: Value, needs: set[Op | Value], readable: list[DotOperand]) -> Reader:
+        uses = self.uses
+
+        def sites(ops: list[Op]) -> list[Op]:
+            return [site for op in ops if op in needs and (site := uses.ancestor_in(uses.block[value], op))]
+
+        def moment(op: Op) -> tuple[int, int, int]:
+            at = op.placement or Placement(0, 0)
+            return at.stage, at.cluster, uses.order[op]
+
+        in_place = [operand for operand in readable if operand.dot in needs]
+        final_users = [user for user in uses.users_through_views(value) if user in needs]
+        in_registers = len(final_users) != len(in_place)
+        users = sites(uses.users[value] if in_registers else final_users)
+        first, leading = min(users, key=moment, default=None), min(users, key=uses.order.__getitem__, default=None)
+        last = max(sites([operand.dot for operand in in_place]), key=moment, default=None)
+        return Reader(first, leading, last, in_place, in_registers)
+
+
+def _filling(load: ir.Load | ir.LoadBox) -> list[Value]:
+    return [load.mask, load.other] if isinstance(load, ir.Load) and load.mask and load.other else []

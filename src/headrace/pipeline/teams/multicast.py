@@ -1,0 +1,97 @@
+"""Pairing the blocks of a persistent kernel, so that a tile which both need is read once and delivered to both.
+
+The two run neighbouring programs in step. Whether they want the same box is a question about their origins, which each
+producer answers for itself at run time. If so, each fetches half for both; if not, each fetches its own. Either way a
+slot is free only when the readers in both blocks have released it.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from headrace import ir
+from headrace.analysis import Guards, Uses
+from headrace.analysis.launch import unproved
+from headrace.ir import CopyBoxIn, Edits, For, Kernel, Op, Remarks, Value
+from headrace.ir.plan import PROGRAMS, Within
+from headrace.pipeline.rings.maps import TensorMaps
+
+_EVEN = Within(("rem", "i64", PROGRAMS, ("constant", 2)), 0, 0)
+_LINE = 128  # bytes
+_SMALLEST = 16384  # bytes; a smaller tile is not worth keeping two blocks in step for
+
+
+def multicast_loads(kernel: Kernel, maps: TensorMaps, guards: Guards, remarks: Remarks) -> bool:
+    """Runs on a kernel that has been split into teams. Gives whether blocks must be launched in pairs."""
+    uses, edits = Uses(kernel.body), Edits(kernel.body)
+    recipes = {copy: recipe for copy in kernel.find(CopyBoxIn) if (recipe := _recipe(copy, uses)) is not None}
+    if not recipes or kernel.find(ir.Mma):  # a commit frees a slot in its own block only
+        return False
+    if not _rows_straddle_lines(kernel, maps, guards) or not guards.assume(_EVEN):
+        return False
+    for copy, (program, ops) in recipes.items():
+        b = edits.before(copy)
+        theirs = {program: b.binary("xor", program, 1)}
+        for op in ops:
+            b.add(op.clone(theirs))
+        copy.common = b.constant(1, ir.I1)
+        for own in copy.origin:
+            copy.common = b.both(copy.common, b.compare("eq", own, theirs.get(own, own)))
+        if copy.box == copy.shape:
+            assert isinstance(copy.map.op, ir.HostMap)
+            axis = next(axis for axis, side in enumerate(copy.box) if side > 1)
+            copy.box = tuple(side // 2 if i == axis else side for i, side in enumerate(copy.box))
+            copy.map = b(ir.HostMap(maps.with_box(copy.map.op.index, copy.box)))
+        remarks.done(copy.location, "multicast", "when neighbouring programs load the same tile, they read it once")
+    rings = {ir.allocation_of(copy.view) for copy in recipes}
+    releases = [release for release in kernel.find(ir.Release) if rings.intersection(release.buffers)]
+    for release in releases:
+        release.paired = True
+    for signals in dict.fromkeys(release.signals.op for release in releases):
+        assert isinstance(signals, ir.AllocSignals)
+        signals.arrivals *= 2
+    for team in kernel.find(ir.Team):
+        team.paired = True
+    edits.apply()
+    return True
+
+
+def _rows_straddle_lines(kernel: Kernel, maps: TensorMaps, guards: Guards) -> bool:
+    """Then each row costs the L2 cache two requests, and it becomes the limit. Otherwise pairing costs more than it
+    saves. Lines are assumed to be whole until a launch shows that they are not."""
+    loaded = [maps.on_host[copy.map.op.index] for copy in kernel.find(CopyBoxIn) if isinstance(copy.map.op, ir.HostMap)]
+    whole = [
+        Within(("rem", "i64", stride, ("constant", _LINE // ir.dtype_named(entry.dtype).itemsize)), 0, 0)
+        for entry in loaded
+        for stride, side in zip(entry.strides[:-1], entry.box, strict=False)
+        if side > 1 and entry.swizzle == _LINE
+    ]
+    needed = unproved(whole)
+    return needed is None or not guards.assume(*needed)
+
+
+def _recipe(copy: CopyBoxIn, uses: Uses) -> tuple[Value, list[Op]] | None:
+    """The number of the program, and the ops that compute the copy's origin from it, if a neighbour may share that."""
+    loops = list(uses.enclosing(copy))[:-1]
+    ring = ir.buffer_of(ir.allocation_of(copy.view))
+    large = prod(copy.shape) * ring.dtype.itemsize >= _SMALLEST and len(ring.shape) > 1 and ring.shape[0] >= 16
+    if not large or ring.slots == 1 or copy.when or copy.rows or not isinstance(copy.map.op, ir.HostMap):
+        return None
+    outermost = loops[-1] if loops else None
+    if not isinstance(outermost, For) or not outermost.independent or not all(isinstance(op, For) for op in loops):
+        return None
+    needs = uses.closure(copy.origin, stop={loop.index for loop in loops if isinstance(loop, For)})
+    ops = [op for op in outermost.body.walk() if op in needs and op not in loops]
+    if any(op.effects or op.regions for op in ops) or any(value in uses.inflows for value in needs):
+        return None
+    return None if any(_always_differs(value, outermost.index) for value in copy.origin) else (outermost.index, ops)
+
+
+def _always_differs(value: Value, program: Value) -> bool:
+    """Whether `value` follows the first axis of the grid with no division between. Only speed rests on the answer."""
+    match op := value.op:
+        case ir.Binary(kind="rem") if op.left is program:
+            return True
+        case ir.Binary(kind="add" | "sub" | "mul") | ir.Cast():
+            return any(_always_differs(operand, program) for operand in op.operands)
+    return value is program

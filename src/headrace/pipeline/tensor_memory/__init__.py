@@ -1,0 +1,1 @@
+"""Asynchronous MMAs, whose sums live in tensor memory."""
