@@ -173,7 +173,7 @@ def test_a_partition_that_is_already_there_is_honoured():
     kernel = lift(two_products, *gemm_arguments(3), FORM="plain")
     for op in kernel.body.walk():
         if isinstance(op, ir.Load) or (isinstance(op, ir.Binary) and op.kind == "max"):
-            op.placement = ir.Placement(0, 0, PRODUCER if isinstance(op, ir.Load) else 2)
+            op.partition = PRODUCER if isinstance(op, ir.Load) else 2
     code = check(kernel, *gemm_arguments(3), persistent=False)
 
     assert having(code, ir.Binary, is_kind("max")) == [USERS]

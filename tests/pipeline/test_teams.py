@@ -148,8 +148,8 @@ def test_partitions_written_by_hand_are_honoured_and_any_value_can_cross():
     arrays = whole(5, 256, dtype="float32"), blank(256)
     kernel = lift(staged, *arrays, 5)
     (load,), (peak,) = kernel.find(ir.Load), kernel.find(ir.Reduce)
-    load.placement = peak.sources[0].op.placement = ir.Placement(0, 0, 1)
-    peak.placement = ir.Placement(0, 0, 2)
+    load.partition = peak.sources[0].op.partition = 1
+    peak.partition = 2
 
     code = check(parse_kernel(print_kernel(kernel)), *arrays, 5, num_stages=1, **UNASKED)
     assert [mnemonics(team.body, ir.Load, ir.Reduce, ir.Store) for team in teams(code)] == [

@@ -65,6 +65,7 @@ def partition(job: Job) -> None:
     optimize.restart_accumulators(kernel)
     _use_tensor_memory(job)
     pipeline.partition_around_mmas(kernel, job.warps)
+    pipeline.tag_loops(kernel)
 
 
 def split(job: Job) -> None:

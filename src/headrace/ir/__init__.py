@@ -19,7 +19,7 @@ from headrace.ir.arithmetic import (
 )
 from headrace.ir.builder import Builder, constant_of
 from headrace.ir.cluster import BlockRank, Exchange
-from headrace.ir.control import Copy, For, If, Promise, Team, While
+from headrace.ir.control import Copy, For, If, Partitions, Promise, Team, While
 from headrace.ir.core import OPS, Block, Effect, Kernel, Op, Placement, Value
 from headrace.ir.diagnostics import CompileError, HeadraceError, InvalidIR, Location, OutOfResources, Remark, Remarks
 from headrace.ir.memory import (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Self
 
 from headrace.ir.arithmetic import Binary, BinaryKind, Cast, Compare, Offset, Predicate, Select
 from headrace.ir.control import If
@@ -14,7 +15,7 @@ from headrace.ir.types import DType, Shape
 
 
 class Builder:
-    """Appends ops to `ops`, stamped with the current `location` and `placement`.
+    """Appends ops to `ops`, stamped with the current `location`, `placement` and `partition`.
 
     The shorthands accept a Python number for their last operand, and repeat a scalar to fit a tile.
     """
@@ -23,15 +24,21 @@ class Builder:
         self.ops: list[Op] = [] if ops is None else ops
         self.location: Location | None = like.location if like else None
         self.placement: Placement | None = like.placement if like else None
+        self.partition: int | None = like.partition if like else None
 
     def add(self, op: OpT) -> OpT:
-        op.location, op.placement = op.location or self.location, self.placement
+        op.location, op.placement, op.partition = op.location or self.location, self.placement, self.partition
         self.ops.append(op)
         return op
 
     def __call__(self, op: Op) -> Value:
         """Append an op that has one result, and give that."""
         return self.add(op).result
+
+    def in_partition(self, partition: int | None) -> Self:
+        """From here on. Gives the builder itself."""
+        self.partition = partition
+        return self
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:

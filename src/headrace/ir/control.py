@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 from headrace.ir.core import Block, Effect, Op, Value, op
@@ -13,13 +14,22 @@ def _types(values: Sequence[Value]) -> list[Type]:
     return [value.type for value in values]
 
 
+@dataclass(frozen=True)
+class Partitions:
+    """How a loop is specialised. Partition `p` has `stages[p]`, and may run an iteration behind for each stage that it
+    is later than another. The `tag` names the loop, and stays on each team's copy of it."""
+
+    tag: int
+    stages: tuple[int, ...]
+
+
 @op("for")
 class For(Op):
     """Python's `range`, for a step of either sign; a step of zero makes no trips. The index never overflows.
 
     The body takes the index and the carried values, and yields the next carried values. The attributes are hints,
-    except for two that passes set: `entered`, if there is at least one trip, and `independent`, if each trip is a whole
-    program, so that none may rely on another's effects.
+    except for those that passes set: `entered`, if there is at least one trip; `independent`, if each trip is a whole
+    program, so that none may rely on another's effects; and `partitions`, once it has been specialised.
     """
 
     start: Value
@@ -33,6 +43,7 @@ class For(Op):
     warp_specialize: bool = False
     entered: bool = False
     independent: bool = False
+    partitions: Partitions | None = None
 
     @property
     def index(self) -> Value:

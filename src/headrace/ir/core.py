@@ -64,11 +64,10 @@ class Value:
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    """An op's place in its loop's schedule: which warps run it, how far ahead, and where in a trip."""
+    """An op's place in its loop's schedule: how far ahead it runs, and where in a trip."""
 
     stage: int
     cluster: int
-    partition: int | None = None
 
 
 OpT = TypeVar("OpT", bound="Op")
@@ -122,6 +121,7 @@ class Op:
 
     location: Location | None = None
     placement: Placement | None = None
+    partition: int | None = None  # whose warps run it; an op of the root has none
     results: tuple[Value, ...]
 
     def __post_init__(self) -> None:
@@ -197,7 +197,7 @@ class Op:
     def changed(self, **fields: Any) -> Self:
         """A new op, with new results, that takes over this one's regions and differs in `fields`."""
         twin = dataclasses.replace(self, **fields)  # type: ignore[type-var]
-        twin.location, twin.placement = self.location, self.placement
+        twin.location, twin.placement, twin.partition = self.location, self.placement, self.partition
         return twin
 
     def clone(self, replacements: dict[Value, Value]) -> Self:

@@ -39,7 +39,7 @@ def rewrite(block: Block, rule: Callable[[Builder, Op], Sequence[Value] | None])
 class Edits:
     """Changes that take effect on `apply`, so that analyses of the old IR hold while they are planned.
 
-    An op inserted next to another takes its location and its place in the schedule.
+    An op inserted next to another takes its location, its place in the schedule and its partition.
     """
 
     def __init__(self, top: Block) -> None:

@@ -1,4 +1,4 @@
-"""From text to tile IR, by recursive descent. What it returns passes the verifier."""
+"""From text to tile IR, by recursive descent. It checks each op and each value; partitions are left to the verifier."""
 
 from __future__ import annotations
 
@@ -153,11 +153,11 @@ class _Parser:
         has_fields = self.at_keyword or any(name not in cls.region_fields for name in required)
         fields = self.fields(cls, self.several) if has_fields else {}
         placement = self.record(Placement, self.several) if self.accept("@") else None
-        location = self.location()
+        partition, location = self.partition(), self.location()
         for name in cls.region_fields:
             fields[name] = self.block(self.arguments()) if self.accept(name) else Block()
         op = self.construct(cls, fields, start)
-        op.placement, op.location = placement, location
+        op.placement, op.partition, op.location = placement, partition, location
         if results and len(results) != len(op.results):
             self.fail(f"this {cls.mnemonic} has {len(op.results)} results, not {len(results)}", results[0].token)
         for definition, result in zip(results, op.results, strict=False):
@@ -174,6 +174,9 @@ class _Parser:
         has_layout = self.next.kind == "alias" or self.next.text == Layout.__name__
         layout = self.literal_of(Layout, "a layout") if has_layout else None
         return _Definition(token, Tile((), type) if isinstance(type, DType) else type, layout)
+
+    def partition(self) -> int | None:
+        return self.literal_of(int, "a number") if self.accept("in") and self.expect("partition") else None
 
     def location(self) -> Location | None:
         return self.literal_of(Location, "a location") if self.accept("at") else None

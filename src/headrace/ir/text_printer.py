@@ -94,6 +94,8 @@ class Printer:
         line += f"{op.mnemonic} {self._fields(op, positional=True, skip=op.region_fields)}".rstrip()
         if op.placement:
             line += f" @ {self._fields(op.placement)}"
+        if op.partition is not None:
+            line += f" in partition {op.partition}"
         self.line_of[op] = line
         self._lines.append(indent + line + self._location(op.location))
         for name, region in zip(op.region_fields, op.regions, strict=True):

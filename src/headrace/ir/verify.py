@@ -8,6 +8,7 @@ import typing
 from functools import cache
 from typing import Any, Literal, NoReturn
 
+from headrace.ir.control import For, Partitions, Team
 from headrace.ir.core import Block, Kernel, Op, Value
 from headrace.ir.diagnostics import InvalidIR
 from headrace.ir.text_printer import Printer
@@ -19,11 +20,13 @@ def verify(kernel: Kernel) -> None:
 
     Each value is defined once, before its uses and in a block around them. Each op's fields are of their declared
     types, and give the types that its results have. Sides are powers of two, and layouts and swizzles fit them.
+    Each partition of a specialised loop has a stage, and no two loops of a team have one tag.
     """
     verifier = _Verifier(kernel)
     if fault := signature_fault(kernel):
         verifier.fail(None, fault)
     verifier.block(kernel.body, None)
+    verifier.partitions(kernel.body, None, set())
 
 
 def signature_fault(kernel: Kernel) -> str | None:
@@ -101,6 +104,21 @@ class _Verifier:
             self.fail(op, f"the results should be of the types {inferred}")
         for result in op.results:
             self.define(result, op, op)
+
+    def partitions(self, block: Block, around: Partitions | None, tags: set[int]) -> None:
+        for op in block.ops:
+            if op.partition is not None and op.partition < 0:
+                self.fail(op, "partitions are numbered from zero")
+            if op.partition is not None and around and op.partition >= len(around.stages):
+                self.fail(op, f"the loop with tag {around.tag} gives no stage to partition {op.partition}")
+            if own := op.partitions if isinstance(op, For) else None:
+                if own.tag in tags:
+                    self.fail(op, f"another loop has tag {own.tag}")
+                if min(own.stages, default=0) < 0:
+                    self.fail(op, "stages are numbered from zero")
+                tags.add(own.tag)
+            for region in op.regions:
+                self.partitions(region, own or around, set() if isinstance(op, Team) else tags)
 
     def define(self, value: Value, maker: Op | None, at: Op | None) -> None:
         if value in self.seen:

@@ -21,7 +21,8 @@ from headrace.pipeline.schedules.stream import stream_loops
 from headrace.pipeline.schedules.turns import take_turns
 from headrace.pipeline.teams.multicast import multicast_loads
 from headrace.pipeline.teams.occupancy import foresee_depth, report_shallower, share_registers
-from headrace.pipeline.teams.producer import choose_producer, is_partitioned
+from headrace.pipeline.teams.partitions import is_partitioned, tag_loops
+from headrace.pipeline.teams.producer import choose_producer
 from headrace.pipeline.teams.split import split_into_teams
 from headrace.pipeline.tensor_memory.accumulators import move_sums_to_tensor_memory, sink_tensor_reads
 from headrace.pipeline.tensor_memory.columns import assign_columns

@@ -10,9 +10,7 @@ from headrace.ir import Builder, For, InvalidIR, Op, Placement, Value
 
 
 def is_scheduled(loop: For) -> bool:
-    """A partition alone, on some of a loop's ops, is no schedule."""
-    placements = [op.placement for op in loop.body.ops]
-    return any(at and (at.partition is None or all(placements)) for at in placements)
+    return any(op.placement for op in loop.body.ops)
 
 
 def place_of(op: Op) -> Placement:
@@ -85,7 +83,7 @@ def normalize_schedule(loop: For) -> None:
     runs: Iterator[list[Op]] = (list(run) for _, run in groupby(trip_order(loop), key=place_of))
     for cluster, run in enumerate(list(runs)):
         for op in run:
-            op.placement = Placement(place_of(op).stage - first, cluster, place_of(op).partition)
+            op.placement = Placement(place_of(op).stage - first, cluster)
     loop.body.ops.sort(key=lambda op: (place_of(op).stage, place_of(op).cluster))
 
 

@@ -162,6 +162,7 @@ class _Expander:
         body.args += slots.values()
         body.yields = [following[arg] for arg in slots.values()]
         steady = b.add(For(*bounds, tuple(init for _, _, init in slots), body, entered=loop.entered and not peel))
+        steady.partitions = loop.partitions
         after = dict(zip(steady.carried, steady.results, strict=True))
         self.instances = {
             (value, self.last - age - self.stage[value]): after[arg] for (value, age), arg in history.items()

@@ -13,7 +13,7 @@ from headrace.optimize.cleanup.folding import fold
 
 
 def simplify(kernel: Kernel) -> None:
-    """A loop that has a schedule is left as it is."""
+    """A loop that has a schedule or partitions is left as it is."""
     _Simplifier().region(kernel.body, is_loop=False)
     remove_dead_code(kernel)
 
@@ -104,7 +104,7 @@ class _Simplifier(Builder):
         return [first if first is second else result for result, (first, second) in zip(op.results, pairs, strict=True)]
 
     def _loop(self, op: ir.For) -> Sequence[Value]:
-        if any(inner.placement for inner in op.body.ops):
+        if any(inner.placement or inner.partition is not None for inner in op.body.ops):
             op.body.substitute(self._replaced)
             return self._append(op, len(self._scopes) - 1)
         start, stop, step = (constant_of(bound) for bound in (op.start, op.stop, op.step))

@@ -39,7 +39,7 @@ def _moved(b: Builder, first: Value, total: Value) -> Value:
 
 
 def _carry_offsets(b: Builder, loop: Op) -> Sequence[Value] | None:
-    if not isinstance(loop, ir.For) or any(op.placement for op in loop.body.ops):
+    if not isinstance(loop, ir.For) or any(op.placement or op.partition is not None for op in loop.body.ops):
         return None
     body, inits, firsts = loop.body, list(loop.inits), {}
     top, tiles = Builder(like=loop), {}

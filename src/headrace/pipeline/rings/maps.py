@@ -102,8 +102,7 @@ class MapSupplier:
             b = self.edits.before(site)
             b.location = access.location
             if drain and site is not access:
-                b.placement = access.placement
-                drain(b)
+                drain(b.in_partition(access.partition))
             self.built[key] = self.build(b, access, site, boxing, pad_nan, in_flight + 1 if site is access else 1)
         return self.built[key]
 

@@ -14,7 +14,6 @@ from headrace.analysis.uses import needed_by
 from headrace.ir import Dot, For, Kernel, Op, Placement, Remarks, Value
 from headrace.pipeline.body import is_scheduled, name_yields
 from headrace.pipeline.resources import interval, tile_registers
-from headrace.pipeline.teams.producer import partition_of
 
 _MOST_REGISTERS = 184  # for tiles; addresses, row statistics and temporaries need the rest
 _WORTHWHILE = 0.95  # a second stage costs a prologue and an epilogue
@@ -30,7 +29,8 @@ def overlap_dots(kernel: Kernel, threads: int, remarks: Remarks) -> None:
     for loop in kernel.find(For):
         ops = loop.body.ops
         straight = not any(isinstance(op, ir.For | ir.While) or (op.regions and op.all_effects()) for op in ops)
-        if straight and sum(map(is_asynchronous, ops)) > 1 and any(map(partition_of, ops)) and not is_scheduled(loop):
+        fed = any(op.partition for op in ops)
+        if straight and fed and sum(map(is_asynchronous, ops)) > 1 and not is_scheduled(loop):
             _reorder(loop, threads, remarks)
 
 
@@ -62,7 +62,7 @@ def _leads(dot: Op, loop: For) -> bool:
     needs = needed_by(loop.body.ops, dot.operands)
     if any(value.shape and value in loop.carried for op in (*needs, dot) for value in op.inputs()):
         return False
-    return not any(isinstance(op, Dot) or (op.all_effects() and not partition_of(op)) for op in needs)
+    return not any(isinstance(op, Dot) or (op.all_effects() and not op.partition) for op in needs)
 
 
 def _trailing(loop: For, leading: list[Op]) -> list[Op]:
@@ -98,10 +98,10 @@ def _put_off(loop: For, front: list[Op], trailing: list[Op], threads: int, remar
     users = Uses(loop.body).users
     # An operand is made last of all: the dot of the iteration before is still reading its registers until then.
     made_last = [v.op for v in waiting if v.op and set(users[v]) <= set(trailing) and v not in loop.body.yields]
-    loading = needed_by(ops, [result for op in ops if partition_of(op) for result in op.results])
+    loading = needed_by(ops, [result for op in ops if op.partition for result in op.results])
     clusters = dict.fromkeys(made_last, _OPERANDS) | dict.fromkeys(trailing, _TRAIL)
     clusters |= dict.fromkeys(front + loading, _ISSUE)
     for op in ops:
         cluster = clusters.get(op, _ARITHMETIC)
-        op.placement = Placement(int(cluster == _TRAIL), cluster, partition_of(op))
+        op.placement = Placement(int(cluster == _TRAIL), cluster)
     return True

@@ -10,15 +10,10 @@ from dataclasses import replace
 from math import prod
 
 from headrace import ir
-from headrace.ir import Builder, Edits, Placement, Value
+from headrace.ir import Builder, Edits, Value
 from headrace.pipeline.rings.loads import loaded_tile
 from headrace.pipeline.rings.maps import Boxing, MapSupplier
 from headrace.pipeline.teams.crossings import Crossing
-
-
-def _in_team(b: Builder, team: int) -> Builder:
-    b.placement = replace(b.placement or Placement(0, 0), partition=team)
-    return b
 
 
 def _boxes(group: list[Crossing]) -> list[ir.LoadBox]:
@@ -45,7 +40,7 @@ class Channel:
 
     def send(self, group: list[Crossing], edits: Edits, maps: MapSupplier) -> None:
         boxes = _boxes(group)
-        b, when = _in_team(edits.after(group[-1].source), group[0].sender), boxes[0].when if boxes else None
+        b, when = edits.after(group[-1].source).in_partition(group[0].sender), boxes[0].when if boxes else None
         slot, phase = b.add(ir.Advance(self.position, when)).results
         # A wait for the phase before the first passes at once. A warp that sends nothing must not wait, as nothing
         # would keep it from being lapped.
@@ -83,7 +78,7 @@ class Channel:
             boxes[0].when if boxes else None,
         )
         b.placement = (reader.first or final).placement
-        slot, phase = _in_team(b, team).add(ir.Advance(self.position, when)).results
+        slot, phase = b.in_partition(team).add(ir.Advance(self.position, when)).results
         # Between what threads do and what engines do to the same bytes, there must be a fence.
         engine_reads = any(isinstance(each.load, ir.Load) and each.readers[team].in_place for each in group)
         engine_writes = any(isinstance(each.load, ir.LoadBox) and each.readers[team].in_registers for each in group)
@@ -92,12 +87,12 @@ class Channel:
         for crossing, ring in zip(group, self.rings, strict=True):
             view, value = b(ir.Slot(ring, slot)), crossing.value
             for operand in crossing.readers[team].in_place:
-                operand.read_from(_in_team(edits.before(operand.dot), team), view)
+                operand.read_from(edits.before(operand.dot).in_partition(team), view)
             if crossing.readers[team].in_registers:
                 load = crossing.load
                 received[value] = (
                     loaded_tile(b, load, view) if load else b(ir.Reshape(b(ir.ReadShared(view)), value.shape))
                 )
-        b = _in_team(edits.after(reader.last), team) if reader.last else b
+        b = edits.after(reader.last).in_partition(team) if reader.last else b
         b.add(ir.Release(self.empty, self.released, self.rings, when, fence=engine_writes))
         return received

@@ -7,16 +7,16 @@ team's.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from headrace import ir
 from headrace.analysis import Uses
-from headrace.ir import Buffer, Effect, Kernel, Op, Placement, Value
+from headrace.ir import Buffer, Effect, For, Kernel, Op, Placement, Value
 from headrace.layout import Swizzle
 from headrace.pipeline.rings.loads import buffer_for_load, can_copy_asynchronously
 from headrace.pipeline.rings.operands import DotOperand, operands_by_tile
-from headrace.pipeline.teams.producer import DEFAULT, partition_of
+from headrace.pipeline.teams.partitions import DEFAULT, stage_of
 
 WARPGROUP = 4  # warps
 
@@ -52,7 +52,7 @@ class Division:
         for op in uses.order:
             inherited = self.team.get(uses.owner.get(uses.block[op], op))
             acts = op.effects & ~Effect.READS and not op.regions and op not in self.common
-            for team in (partition_of(op), inherited, DEFAULT if acts else None):
+            for team in (op.partition, inherited, DEFAULT if acts else None):
                 if team is not None:
                     self.team.setdefault(op, team)
         self._needs = {team: self._needs_of(team) for team in sorted({DEFAULT, *self.team.values()})}
@@ -68,6 +68,21 @@ class Division:
                     spans = tuple((team, r.first, r.leading, r.last) for team, r in crossing.readers.items())
                     groups[self.uses.block[op], sender, when, spans if crossing.load else value].append(crossing)
         return list(groups.values())
+
+    def depth(self, crossing: Crossing, stages_of: Callable[[For], int]) -> int:
+        """The slots of a value's ring: one for the sender, and one for each stage by which a reader is behind it.
+
+        A reader may be behind by its partition's stage, and by where a schedule has its last use. Loads run as far
+        ahead as their loop's `num_stages` asks. What lasts for a whole inner loop has one slot.
+        """
+        source, loop = crossing.source, self.uses.innermost_loop(crossing.source)
+        if not isinstance(loop, For) or any(isinstance(op, For | ir.While) for op in loop.body.walk()):
+            return 1
+        sent = stage_of(crossing.sender, source, self.uses)
+        lags = [stage_of(team, source, self.uses) - sent for team in crossing.readers]
+        holders = [op for reader in crossing.readers.values() for op in (reader.first, reader.last) if op]
+        lags += [_moment(op).stage - _moment(source).stage for op in holders]
+        return max(1 + max(0, *lags), stages_of(loop) if isinstance(source, ir.Load | ir.LoadBox) else 1)
 
     def _needs_of(self, team: int) -> set[Op | Value]:
         own = [op for op, owner in self.team.items() if owner == team]
@@ -106,8 +121,7 @@ class Division:
             return [site for op in ops if op in needs and (site := uses.ancestor_in(uses.block[value], op))]
 
         def moment(op: Op) -> tuple[int, int, int]:
-            at = op.placement or Placement(0, 0)
-            return at.stage, at.cluster, uses.order[op]
+            return _moment(op).stage, _moment(op).cluster, uses.order[op]
 
         in_place = [operand for operand in readable if operand.dot in needs]
         final_users = [user for user in uses.users_through_views(value) if user in needs]
@@ -116,6 +130,10 @@ class Division:
         first, leading = min(users, key=moment, default=None), min(users, key=uses.order.__getitem__, default=None)
         last = max(sites([operand.dot for operand in in_place]), key=moment, default=None)
         return Reader(first, leading, last, in_place, in_registers)
+
+
+def _moment(op: Op) -> Placement:
+    return op.placement or Placement(0, 0)
 
 
 def _filling(load: ir.Load | ir.LoadBox) -> list[Value]:

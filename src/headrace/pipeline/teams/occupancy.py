@@ -12,7 +12,6 @@ from headrace.analysis import Guards, Uses
 from headrace.ir import Kernel, Remarks, Team
 from headrace.ir.plan import PROGRAMS, Within
 from headrace.pipeline.resources import tile_registers
-from headrace.pipeline.teams.producer import partition_of
 from headrace.targets import Target
 
 _GRAIN = 8  # registers are handed out in eights
@@ -88,7 +87,7 @@ def foresee_depth(
     """
     uses = Uses(kernel.body)
     sizes: dict[ir.Op | None, int] = defaultdict(int)
-    for load in filter(partition_of, kernel.body.walk()):
+    for load in (op for op in kernel.body.walk() if op.partition):
         sizes[uses.innermost_loop(load)] += sum(prod(tile.shape) * tile.dtype.itemsize for tile in load.results)
     loops = [loop for loop in sizes if isinstance(loop, ir.For)]
     stored = max((prod(op.value.shape) * op.value.dtype.itemsize for op in kernel.find(ir.StoreBox)), default=0)

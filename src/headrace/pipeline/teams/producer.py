@@ -10,20 +10,11 @@ from collections.abc import Callable
 
 from headrace import ir
 from headrace.analysis import Effects, Guards, Uses
-from headrace.ir import Effect, For, Kernel, Op, Placement, Remarks
+from headrace.ir import Effect, For, Kernel, Op, Remarks
 from headrace.ir.plan import Disjoint
 from headrace.pipeline.body import through_permutes
 from headrace.pipeline.rings.loads import can_copy_asynchronously
-
-DEFAULT, PRODUCER = 0, 1
-
-
-def partition_of(op: Op) -> int | None:
-    return op.placement.partition if op.placement else None
-
-
-def is_partitioned(kernel: Kernel) -> bool:
-    return any(partition_of(op) for op in kernel.body.walk())
+from headrace.pipeline.teams.partitions import PRODUCER, is_partitioned
 
 
 def choose_producer(
@@ -61,7 +52,7 @@ def choose_producer(
     addressing |= uses.closure(value for op in extra for value in op.operands)
     for load in wanted + [op for op in extra if op not in wanted and op not in addressing and not judge.obstacle(op)]:
         guards.assume(*judge.separations[load])
-        load.placement = Placement(0, 0, PRODUCER)
+        load.partition = PRODUCER
 
 
 def _load_behind(value: ir.Value) -> Op | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 
 from headrace import ir
 from headrace.analysis import Uses
@@ -12,7 +11,6 @@ from headrace.ir import Block, Builder, Edits, For, Kernel, Op, Remarks, Value
 from headrace.pipeline.rings.maps import TensorMaps
 from headrace.pipeline.teams.channels import Channel
 from headrace.pipeline.teams.crossings import Division
-from headrace.pipeline.teams.producer import partition_of
 from headrace.targets import Target
 
 
@@ -29,9 +27,7 @@ def split_into_teams(
     received: dict[int, dict[Value, Value]] = defaultdict(dict)
     for group in division.crossings():
         first = group[0]
-        loop = uses.innermost_loop(first.source)
-        # What is sent on each trip of an innermost loop gets a deep ring. What lasts for a whole loop gets one slot.
-        depth = max(depth_of(loop), 1) if isinstance(loop, For) and _is_innermost(loop) else 1
+        loop, depth = uses.innermost_loop(first.source), division.depth(first, depth_of)
         kind: Hashable = (
             tuple((each.buffer, each.load and each.load.mnemonic) for each in group),
             first.sender,
@@ -61,10 +57,6 @@ def split_into_teams(
     )
 
 
-def _is_innermost(loop: For) -> bool:
-    return not any(isinstance(op, For | ir.While) for op in loop.body.walk())
-
-
 def _has_stages(block: Block) -> bool:
     return all(op.placement for op in block.ops) and any(op.placement and op.placement.stage for op in block.ops)
 
@@ -74,10 +66,10 @@ def _copy_for(team: int, body: Block, division: Division, received: dict[Value, 
     twins: dict[Value, Value] = {}
     copy = body.clone(twins)
     copy.substitute({twins[old]: twins[new] for old, new in received.items()})
-    owners = {twin: division.team.get(op, partition_of(op)) for twin, op in zip(copy.walk(), body.walk(), strict=True)}
+    owners = {twin: division.team.get(op, op.partition) for twin, op in zip(copy.walk(), body.walk(), strict=True)}
     for block, original in zip(copy.blocks(), body.blocks(), strict=True):
         for op in block.ops:
-            op.placement = replace(op.placement, partition=None) if op.placement and original in staged else None
+            op.placement, op.partition = op.placement if original in staged else None, None
 
     def rule(b: Builder, op: Op) -> list[Value] | None:
         if owners[op] in (None, team):

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -39,29 +38,15 @@ def move_sums_to_tensor_memory(kernel: Kernel, left_operands: bool) -> bool:
     """Gives whether there were any. Scales go too and, with `left_operands`, those computed beside their dots."""
     dots = [dot for dot in kernel.find(Dot) if dot.unit == "tensor"]
     if dots:
-        with _only_schedules(kernel):
-            _Mover(kernel, dots, left_operands).run()
+        _Mover(kernel, dots, left_operands).run()
     return bool(dots)
 
 
 def sink_tensor_reads(kernel: Kernel) -> None:
     """Runs once the reads that nothing uses have been removed."""
     uses = Uses(kernel.body)
-    with _only_schedules(kernel):
-        for read in kernel.find(ir.ReadTensor):
-            _sink(read, uses.block[read], uses)
-
-
-@contextmanager
-def _only_schedules(kernel: Kernel) -> Iterator[None]:
-    """Hide the placements that are just partitions, so that no new op takes one from its neighbour."""
-    scheduled = {op for loop in kernel.find(For) if is_scheduled(loop) for op in loop.body.ops}
-    hidden = {op: op.placement for op in kernel.body.walk() if op.placement and op not in scheduled}
-    for op in hidden:
-        op.placement = None
-    yield
-    for op, placement in hidden.items():
-        op.placement = placement
+    for read in kernel.find(ir.ReadTensor):
+        _sink(read, uses.block[read], uses)
 
 
 @dataclass(eq=False)
@@ -167,7 +152,7 @@ class _Mover:
         ops, block.ops = block.ops, []
         for op in ops:
             block.ops += self.allocations[op]
-            b = Builder(block.ops, like=op)
+            b = Builder(block.ops, like=op).in_partition(None)
             if isinstance(op, Dot) and op.unit == "tensor":
                 self.dot(b, op)
             elif isinstance(op, ir.If | ir.For | ir.While):
@@ -195,7 +180,7 @@ class _Mover:
         for buffer, value in zip((left, *scales), (dot.a, *dot.scales), strict=True):
             if buffer is not value:
                 b.add(ir.WriteTensor(buffer, value))
-        b.add(ir.Mma(left, dot.b, family.allocation.result, accumulate, scales))
+        b.add(ir.Mma(left, dot.b, family.allocation.result, accumulate, scales)).partition = dot.partition
         self.arrived(b, family, dot.result)
 
     def control(self, b: Builder, op: ir.If | ir.For | ir.While) -> None:

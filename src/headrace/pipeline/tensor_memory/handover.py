@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 
 from headrace import ir
@@ -17,7 +17,7 @@ from headrace.analysis import Uses
 from headrace.analysis.foresight import is_false_at_first
 from headrace.ir import Builder, Edits, For, Kernel, Mma, Op, Placement, Remarks, Value
 from headrace.pipeline.body import Dependences, name_yields
-from headrace.pipeline.teams.producer import DEFAULT, PRODUCER, partition_of
+from headrace.pipeline.teams.partitions import DEFAULT, PRODUCER
 from headrace.pipeline.tensor_memory.accumulators import nested, tensor_buffers
 from headrace.pipeline.tensor_memory.columns import lifetimes
 from headrace.pipeline.tensor_memory.latencies import handovers, make_ring, use_slot
@@ -50,7 +50,7 @@ def hand_over_tensor_memory(
 
 
 def _team(op: Op) -> int:
-    return partition_of(op) or DEFAULT
+    return op.partition or DEFAULT
 
 
 def _slots(buffer: Value, rings: bool, uses: Uses) -> int:
@@ -96,11 +96,11 @@ def _issue_ahead(loop: For, slots: dict[Value, int], remarks: Remarks) -> None:
     if len(mmas) < 2:
         return
     name_yields(loop)
-    graph, loads = Dependences(loop), [op for op in ops if partition_of(op) == PRODUCER]
+    graph, loads = Dependences(loop), [op for op in ops if op.partition == PRODUCER]
 
     def needs_only_loads(*roots: Op) -> bool:
         inner = [op for top in graph.upstream(*roots) for op in nested(top)]
-        return all(partition_of(op) in (None, PRODUCER) and not tensor_buffers(op) for op in inner)
+        return all(op.partition in (None, PRODUCER) and not tensor_buffers(op) for op in inner)
 
     def is_leading(mma: Mma) -> bool:
         reads = [top for top in ops for op in nested(top) if mma.acc in tensor_buffers(op) and op is not mma]
@@ -108,11 +108,11 @@ def _issue_ahead(loop: For, slots: dict[Value, int], remarks: Remarks) -> None:
         return tensor_buffers(mma) == [mma.acc] and slots[mma.acc] > 1 and plainly_read and needs_only_loads(mma)
 
     leading = list(filter(is_leading, mmas))
-    in_branches = any(partition_of(op) == PRODUCER for op in loop.body.walk() if op not in ops)
+    in_branches = any(op.partition == PRODUCER for op in loop.body.walk() if op not in ops)
     if 0 < len(leading) < len(mmas) and not in_branches:
         early = {*leading, *loads, *graph.upstream(*leading, *loads)}
         for position, op in enumerate(ops):
-            op.placement = Placement(int(op not in early), 1 + position, partition_of(op))  # loans go first
+            op.placement = Placement(int(op not in early), 1 + position)  # loans go first
         ops.sort(key=lambda op: op not in early)
         remarks.done(loop.location, "overlap", f"{len(leading)} of its MMAs are issued an iteration ahead")
 
@@ -121,7 +121,7 @@ class _Lender:
     def __init__(self, kernel: Kernel, warps: int, slots: dict[Value, int], remarks: Remarks) -> None:
         self.kernel, self.warps, self.slots, self.remarks = kernel, warps, slots, remarks
         self.uses, self.edits, self.end = Uses(kernel.body), Edits(kernel.body), Builder()
-        self.end.placement = Placement(0, 0, MMA)
+        self.end.partition = MMA
 
     def run(self) -> None:
         for buffer, slots in self.slots.items():
@@ -150,8 +150,7 @@ class _Lender:
         return _Channel(lent, returned, b(ir.Counter(slots)), slots)
 
     def at(self, b: Builder, team: int) -> Builder:
-        b.placement = replace(b.placement or Placement(0, 0), partition=team)
-        return b
+        return b.in_partition(team)
 
     def feed(self, buffer: Value, accesses: list[Op], channel: _Channel) -> None:
         """Writes and MMAs take turns. The first loan of each slot needs no commit: it is there from the start."""
@@ -203,7 +202,7 @@ class _Lender:
         stage = access.placement.stage if access.placement else 0
         first = next(op for op in ops if not op.placement or op.placement.stage == stage)
         b = self.edits.after(earlier[-1]) if earlier else self.edits.before(first)
-        b.location, b.placement = access.location, b.placement if earlier else Placement(stage, 0)
+        b.location, b.placement = access.location, b.placement if earlier else first.placement and Placement(stage, 0)
         return self.at(b, MMA)
 
 

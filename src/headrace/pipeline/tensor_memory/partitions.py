@@ -9,16 +9,14 @@ is how index arithmetic, views and broadcasts are cloned.
 from __future__ import annotations
 
 from collections.abc import Container, Hashable, Iterable
-from dataclasses import replace
 from math import prod
 
 from headrace import ir
 from headrace.analysis import Uses
-from headrace.ir import Builder, Edits, For, Kernel, Op, Placement, Value
-from headrace.pipeline.body import is_scheduled
+from headrace.ir import Edits, For, Kernel, Op, Value
 from headrace.pipeline.rings.loads import buffer_for_load
 from headrace.pipeline.rings.operands import DotOperand, dot_operands
-from headrace.pipeline.teams.producer import DEFAULT, PRODUCER, partition_of
+from headrace.pipeline.teams.partitions import DEFAULT, PRODUCER, give_stages
 from headrace.pipeline.tensor_memory.accumulators import TENSOR_ACCESSES
 
 MMA = 2
@@ -29,38 +27,37 @@ _CONTROL = (ir.For, ir.While, ir.If)
 
 
 def assign(op: Op, partition: int) -> None:
-    op.placement = replace(op.placement or Placement(0, 0), partition=partition)
+    op.partition = partition
 
 
 def partition_around_mmas(kernel: Kernel, warps: int) -> None:
     """Partitions that are already there stand, and are renumbered to make room for that of the MMAs."""
     if not kernel.find(ir.Mma):
         return
-    scheduled = {op for loop in kernel.find(For) if is_scheduled(loop) for op in loop.body.ops}
     for op in kernel.body.walk():
         if isinstance(op, ir.Mma):
             assign(op, MMA)
-        elif (given := partition_of(op) or DEFAULT) >= MMA:
+        elif (given := op.partition or DEFAULT) >= MMA:
             assign(op, given + 1)
-    highest = max(partition_of(op) or DEFAULT for op in kernel.body.walk())
+    highest = max(op.partition or DEFAULT for op in kernel.body.walk())
     uses = Uses(kernel.body)
-    producers = uses.closure(op for op in uses.order if partition_of(op) == PRODUCER)
+    producers = uses.closure(op for op in uses.order if op.partition == PRODUCER)
     for op in uses.order:
         # Global memory is accessed in the program's order, by one team; and the warp of the MMAs should see no tile.
         touches = op.effects and not isinstance(op, (*TENSOR_ACCESSES, ir.AllocTensor, *_CONTROL))
         folds = op.results and not op.results[0].shape and any(value.is_tensor for value in op.operands)
-        if (touches or folds) and not isinstance(op, _CONTROL) and op not in producers and partition_of(op) is None:
+        if (touches or folds) and not isinstance(op, _CONTROL) and op not in producers and op.partition is None:
             assign(op, DEFAULT)
     fresh = list(range(highest + 1, MMA + 1 + (_MOST_WARPS - warps) // 4))
     for loop in kernel.find(For):
         if loop.warp_specialize and not any(getattr(outer, "warp_specialize", False) for outer in uses.enclosing(loop)):
-            _Partitioner(loop, uses, producers, fresh).run()
-    _supply_operands(kernel, scheduled)
+            give_stages(loop, kernel, _Partitioner(loop, uses, producers, fresh).run())
+    _supply_operands(kernel)
 
 
 class _Partitioner:
     def __init__(self, loop: For, uses: Uses, untouchable: Container[Op | Value], fresh: list[int]) -> None:
-        self.uses, self.fresh = uses, fresh
+        self.uses, self.fresh, self.stages = uses, fresh, dict[int, int]()
         self.ops = [
             op
             for op in loop.body.walk()
@@ -72,7 +69,7 @@ class _Partitioner:
             for source in () if isinstance(op, _VIEWS) else self.makers(op.inputs()):
                 self.sources[op].append(source)
                 self.users[source].append(op)
-        self.partition = {op: found for op in self.ops if (found := partition_of(op)) is not None}
+        self.partition = {op: found for op in self.ops if (found := op.partition) is not None}
         reads = [op for op in self.ops if isinstance(op, ir.ReadTensor) and op not in self.partition]
         self.free = {op for op in self.ops if op not in untouchable and op not in self.partition}
         self.free &= {*reads, *self.reach([*self.partition, *reads], self.users)}  # all else is the root's
@@ -103,14 +100,18 @@ class _Partitioner:
             self.free.discard(op)
             assign(op, partition)
 
-    def new_partition(self) -> int:
-        return self.fresh.pop(0) if self.fresh else DEFAULT
+    def new_partition(self, stage: int = 0) -> int:
+        if not self.fresh:
+            return DEFAULT
+        self.stages[self.fresh[0]] = stage
+        return self.fresh.pop(0)
 
-    def run(self) -> None:
+    def run(self) -> dict[int, int]:
         self.seed()
         for op in self.ops:
             if op in self.free:
                 self.propagate({op, *self.reach([op], self.sources, self.users)})
+        return self.stages
 
     def seed(self) -> None:
         heavy = [op for op in self.ops if op in self.free and _is_heavy(op)]
@@ -121,7 +122,7 @@ class _Partitioner:
             reads = [op for op in self.free if isinstance(op, ir.ReadTensor) and op.view is mma.acc]
             users = self.reach(reads, self.users)
             # Sums that only the default partition uses would just cross over to it, through shared memory.
-            self.claim([*reads, *users], self.new_partition() if k and users else DEFAULT)
+            self.claim([*reads, *users], self.new_partition(k) if k and users else DEFAULT)
 
     def propagate(self, cluster: set[Op]) -> None:
         def around(edges: dict[Op, list[Op]]) -> set[int]:
@@ -144,7 +145,7 @@ def _is_heavy(op: Op) -> bool:
     return special and prod(op.results[0].shape) > _HEAVY
 
 
-def _supply_operands(kernel: Kernel, scheduled: set[Op]) -> None:
+def _supply_operands(kernel: Kernel) -> None:
     """An operand that no ring of the producer's can supply is sent by a team that computes, laid out to be read."""
     uses, edits = Uses(kernel.body), Edits(kernel.body)
     sent: dict[Hashable, Value] = {}
@@ -156,25 +157,19 @@ def _supply_operands(kernel: Kernel, scheduled: set[Op]) -> None:
             )
             key = tile, turned, uses.block[site]
             if key not in sent:
-                b = _unowned(edits.before(site), site in scheduled)
+                b = edits.before(site).in_partition(None)
                 sent[key] = b(ir.Copy(b(ir.Permute(tile, (1, 0))) if turned else tile))
-                maker = partition_of(tile.op) if tile.op else None
+                maker = tile.op.partition if tile.op else None
                 assign(b.ops[-1], DEFAULT if maker in (None, PRODUCER) else maker)
             value = sent[key]
             if turned != (operand.order == (1, 0)):
-                value = _unowned(edits.before(operand.dot), operand.dot in scheduled)(ir.Permute(value, (1, 0)))
+                value = edits.before(operand.dot).in_partition(None)(ir.Permute(value, (1, 0)))
             setattr(operand.dot, operand.role, value)
     edits.apply()
 
 
-def _unowned(b: Builder, scheduled: bool) -> Builder:
-    """The same place in a schedule, if there is one, and no partition."""
-    b.placement = replace(b.placement, partition=None) if b.placement and scheduled else None
-    return b
-
-
 def _is_loaded_in_place(operand: DotOperand, uses: Uses) -> bool:
     load = operand.tile.op.source.op if isinstance(operand.tile.op, ir.Reshape) else operand.tile.op
-    if not isinstance(load, ir.Load | ir.LoadBox) or partition_of(load) != PRODUCER:
+    if not isinstance(load, ir.Load | ir.LoadBox) or load.partition != PRODUCER:
         return False
     return operand.can_read(buffer_for_load(load)) and not (isinstance(load, ir.Load) and load.mask and load.other)

@@ -1,0 +1,50 @@
+"""Partitions: the ones that every kernel has, their stages, and the tags of the loops that are specialised.
+
+A partition's number means the same warps throughout a kernel. Its stage is given by each loop for itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import count
+
+from headrace import ir
+from headrace.analysis import Uses
+from headrace.ir import For, Kernel, Op, Partitions
+
+DEFAULT, PRODUCER = 0, 1
+_MMA_STAGE = 1
+
+
+def is_partitioned(kernel: Kernel) -> bool:
+    return any(op.partition for op in kernel.body.walk())
+
+
+def stage_of(partition: int, op: Op, uses: Uses) -> int:
+    """In the innermost specialised loop around `op`. One that has no op of its own there is at stage 0."""
+    tables = (outer.partitions.stages for outer in uses.enclosing(op) if isinstance(outer, For) and outer.partitions)
+    return dict(enumerate(next(tables, ()))).get(partition, 0)
+
+
+def tag_loops(kernel: Kernel) -> None:
+    """Tag each loop that several partitions work in. One that asked, or has a tag, speaks for the loops inside it."""
+    uses = Uses(kernel.body)
+    loops: dict[For, None] = {}
+    for op in kernel.body.walk():
+        around = [outer for outer in uses.enclosing(op) if isinstance(outer, For) and not outer.independent]
+        if op.partition and around:
+            tagged = [loop for loop in around if loop.partitions]
+            asking = [loop for loop in reversed(around) if loop.warp_specialize]
+            loops[(tagged or asking or around)[0]] = None
+    for loop in sorted(loops, key=uses.order.__getitem__):
+        give_stages(loop, kernel, {})
+
+
+def give_stages(loop: For, kernel: Kernel, stages: Mapping[int, int]) -> None:
+    """A tag and stages that the loop has already stand. Other than in `stages`, only that of the MMAs is not 0."""
+    partitions = {op.partition or DEFAULT for op in loop.body.walk()}
+    known = {**stages, **{mma.partition or DEFAULT: _MMA_STAGE for mma in loop.body.find(ir.Mma)}}
+    taken = {other.partitions.tag for other in kernel.find(For) if other.partitions}
+    given = loop.partitions or Partitions(next(tag for tag in count() if tag not in taken), ())
+    rest = (known.get(partition, 0) for partition in range(len(given.stages), max(partitions) + 1))
+    loop.partitions = Partitions(given.tag, (*given.stages, *rest))
