@@ -6,20 +6,25 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from compiling import blank, check, compiled, on_both_chips, tile, whole
 from laid_out import Program, on_chips, random_layout
 
+import headrace as triton
+import headrace.language as tl
 from headrace import ir
 from headrace.layout import Layout, bits_of, blocked, log2, span
 from headrace.lower.banks import conflict_free_offsets
+from headrace.lower.context import ROOMY_EXCHANGE
 from headrace.lower.shared import vector_bits
 
 DTYPES = [ir.I1, ir.I8, ir.I16, ir.I32, ir.I64]
 ACCUMULATOR = Layout((64, 64), (2, 4, 64, 128, 256), (1024, 2048))
 
 
-def converted(old, new, dtype, engine=None):
+def converted(old, new, dtype, engine=None, room=ROOMY_EXCHANGE):
     """With an `engine`, checks that every holder ends with the right elements."""
     program = Program(warps=1 << len(old.warps))
+    program.exchange_bytes = room
     values = np.random.default_rng(0).integers(0, 1 << min(dtype.bits, 63), old.shape).astype(f"i{dtype.itemsize}")
     program.store_every_copy(program.add(ir.Convert(program.load(values, dtype, old)), new))
     assert engine is None or (program.results(engine)[-1] == values).all()
@@ -68,7 +73,7 @@ def test_an_accumulator_takes_one_trip_through_memory(engine):
     program = converted(ACCUMULATOR, blocked((64, 64), 32, 4, run=8), ir.I16, engine)
 
     assert program.compile("sm_90")[1].count("bar.sync") == 1
-    assert "stmatrix" in opcodes(program) and "stmatrix" not in opcodes(program, "sm_80")
+    assert opcodes(program) == opcodes(program, "sm_80") == {"st.shared", "bar.sync", "ldmatrix"}
 
 
 @on_chips
@@ -76,6 +81,50 @@ def test_a_large_tile_goes_in_rounds(engine):
     program = converted(blocked((128, 128), 32, 8, 1, 4), blocked((128, 128), 32, 8, 1, 1), ir.I32, engine)
 
     assert program.compile("sm_90")[0].shared_bytes == 32768
+
+
+@on_chips
+@pytest.mark.parametrize("seed", range(20))
+def test_any_conversion_fits_in_an_element_for_each_thread(engine, seed):
+    rng, dtype = np.random.default_rng(seed), DTYPES[seed % 5]
+    old, new = (random_layout(rng, (16, 64), 4) for _ in range(2))
+    room = 128 * dtype.itemsize
+
+    assert converted(old, new, dtype, engine, room).compile("sm_90")[0].shared_bytes <= room
+
+
+@on_chips
+def test_writers_sit_rounds_out_only_when_memory_is_short(engine):
+    old, new = blocked((128, 128), 32, 8, 1, 4), blocked((128, 128), 32, 8, 0, 4)
+    assert not set(old.registers) & set(new.registers)
+
+    assert converted(old, new, ir.I32).compile("sm_90")[0].shared_bytes == 65536
+    assert converted(old, new, ir.I32, engine, 8192).compile("sm_90")[0].shared_bytes == 8192
+
+
+@triton.jit
+def transpose(x, out, R: tl.constexpr, C: tl.constexpr):
+    tl.store(out + tile(C, R), tl.load(x + tile(R, C)).T)
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "sm_80", "gfx942"])
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32"])
+@pytest.mark.parametrize(("rows", "columns"), [(32, 32), (64, 64), (128, 32), (16, 256), (8, 512), (128, 128)])
+def test_transposes(chip, dtype, rows, columns):
+    x = whole(rows, columns, dtype=dtype, low=-128, high=127)
+
+    check(transpose, x, blank(columns, rows, dtype=dtype), chip=chip, R=rows, C=columns)
+
+
+@on_both_chips
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+@pytest.mark.parametrize("side", [64, 128])
+def test_a_narrow_transpose_moves_16_bytes_at_a_time_and_rebuilds_a_word_at_most_once_a_side(chip, dtype, side):
+    x = blank(side, side, dtype=dtype)
+    code, words = compiled(transpose, x, x.copy(), chip=chip, R=side, C=side), x.nbytes // 4 // 128
+
+    assert len(code.instructions(r"(ld|st)(\.shared|matrix)")) == 2 * words // 4
+    assert len(re.findall(r"prmt|mov\.b32 %r\d+, \{", code.ptx)) <= (2 * words if dtype == "int8" else words)
 
 
 def worst_bank(layout, offsets, itemsize):
@@ -98,7 +147,7 @@ def test_shared_memory_is_arranged_so_that_neither_side_has_bank_conflicts(items
     for _ in range(300):
         shape, warps = (1 << int(rng.integers(4, 14)),), 1 << int(rng.integers(4))
         writer, reader = random_layout(rng, shape, warps), random_layout(rng, shape, warps)
-        offsets = conflict_free_offsets(writer, reader, itemsize, (), ())
+        offsets = conflict_free_offsets(writer, reader, itemsize)
         bases = [offsets[1 << i] for i in range(log2(shape[0]))]
 
         assert sorted(span(bases)) == list(range(0, math.prod(shape) * itemsize, itemsize))

@@ -45,7 +45,7 @@ class Program:
     def __init__(self, warps=4, run=1, **options):
         self.warps, self.run, self.options, self.build = warps, run, options, ir.Builder()
         self.kernel = ir.Kernel("test", ir.Block(ops=self.build.ops))
-        self.arrays, self.labels = [], []
+        self.arrays, self.labels, self.exchange_bytes = [], [], None
 
     def add(self, op, layout=None):
         for result in self.build.add(op).results:
@@ -90,9 +90,9 @@ class Program:
     def compile(self, target):
         """The launch plan and the PTX."""
         machine = Nvidia(target_named(target), Options(num_warps=self.warps, **self.options))
-        lowered = lower_kernel(
-            Lowering(self.kernel, machine, machine.target, self.warps, ir.Remarks()), Guards(frozenset(), False)
-        )
+        cx = Lowering(self.kernel, machine, machine.target, self.warps, ir.Remarks())
+        cx.exchange_bytes = self.exchange_bytes or cx.exchange_bytes
+        lowered = lower_kernel(cx, Guards(frozenset(), False))
         dtypes = tuple(param.dtype.name for param in self.kernel.params)
         plan = LaunchPlan(self.kernel.name, dtypes, 32 * self.warps, lowered.shared_bytes)
         return plan, machine.print(lowered.code, plan)

@@ -4,18 +4,21 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from math import prod
 
+Bits = tuple[int, ...]
+"""Some of the bits of an index, each as its value: 1, 2, 4 and so on."""
+
 
 def log2(power_of_two: int) -> int:
     return power_of_two.bit_length() - 1
 
 
-def bits_of(mask: int) -> tuple[int, ...]:
+def bits_of(mask: int) -> Bits:
     """The set bits of `mask`, lowest first: 0b1010 gives (2, 8)."""
     return tuple(1 << i for i in range(mask.bit_length()) if mask >> i & 1)
 
 
 @cache
-def axis_bits(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+def axis_bits(shape: tuple[int, ...], axis: int) -> Bits:
     """The bits of a row-major index that make up the coordinate along `axis`, lowest first."""
     stride = prod(shape[axis:][1:])
     return tuple(stride << i for i in range(log2(shape[axis])))

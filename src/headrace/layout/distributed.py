@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import takewhile
 from math import prod
 
-from headrace.layout.bits import axis_bits, bits_of, log2, span
+from headrace.layout.bits import Bits, axis_bits, bits_of, log2, span
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class Layout:
     """
 
     shape: tuple[int, ...]
-    lanes: tuple[int, ...]
-    warps: tuple[int, ...]
+    lanes: Bits
+    warps: Bits
 
     def __post_init__(self) -> None:
         used = [bit for bit in self.threads if bit]
@@ -33,12 +34,12 @@ class Layout:
             raise ValueError(f"lanes and warps must be distinct bits of an index into {self.shape}, not {self.threads}")
 
     @property
-    def threads(self) -> tuple[int, ...]:
+    def threads(self) -> Bits:
         """What each bit of a thread's number stands for."""
         return self.lanes + self.warps
 
     @cached_property
-    def registers(self) -> tuple[int, ...]:
+    def registers(self) -> Bits:
         """What each bit of a register's number stands for."""
         return bits_of(prod(self.shape) - 1 - sum(self.threads))
 
@@ -57,14 +58,30 @@ class Layout:
         """The bits of a thread's number that make no difference to what it holds."""
         return sum(1 << i for i, bit in enumerate(self.threads) if not bit)
 
+    def holds(self, bits: Iterable[int]) -> bool:
+        """Whether elements that differ only in these index bits are one thread's."""
+        return all(bit in self.registers for bit in bits)
+
+    def leading(self, bits: Iterable[int]) -> Bits:
+        """These index bits, up to the first that is not in registers."""
+        return tuple(takewhile(self.registers.__contains__, bits))
+
     def run(self, axis: int) -> int:
         """How many neighbours along `axis` a thread holds."""
-        length = 1
-        for bit in axis_bits(self.shape, axis):
-            if bit not in self.registers:
-                break
-            length *= 2
-        return length
+        return 1 << len(self.leading(axis_bits(self.shape, axis)))
+
+    @cached_property
+    def vector(self) -> Bits:
+        """The run that memory or a tensor core is likely to have packed, or to want packed: if there are several, the
+        one that the first lanes continue."""
+        axes = [axis_bits(self.shape, axis) for axis in reversed(range(len(self.shape)))]
+        runs = map(self.leading, sorted(axes, key=lambda bits: self.lanes[0] not in bits))
+        return next(filter(None, runs), ())
+
+    @cached_property
+    def packing(self) -> Bits:
+        """The bits in registers, in the order in which they are best packed into words and vectors."""
+        return tuple(dict.fromkeys((*self.vector, *self.registers)))
 
     def groups(self, bits: Sequence[int]) -> list[list[int]]:
         """The registers, in groups within which only the index bits `bits` vary, `bits[0]` fastest."""
@@ -91,6 +108,13 @@ class Layout:
         """The layout that a reduction along `axis` leaves."""
         before, after = self.shape[:axis], self.shape[axis + 1 :]
         return self.collapsed((*before, 1, *after)).reshaped(before + after)
+
+    def sliced(self, fixed: Sequence[int]) -> Layout:
+        """The layout of a slice in which these index bits do not vary. Threads that stood for them now hold copies."""
+        axes = (axis_bits(self.shape, axis) for axis in range(len(self.shape)))
+        shape = tuple(1 << sum(bit not in fixed for bit in bits) for bits in axes)
+        others = bits_of(prod(self.shape) - 1 - sum(fixed))
+        return self.moved(shape, {bit: 1 << i for i, bit in enumerate(others)})
 
     def paired(self) -> Layout:
         """This layout with a last axis of two added, inside each thread."""

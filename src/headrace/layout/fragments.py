@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from headrace.layout.bits import axis_bits, log2
+from headrace.layout.bits import Bits, axis_bits, log2
 from headrace.layout.distributed import Layout, deal
-
-Bits = tuple[int, ...]
 
 _LANE_BITS = 6
 

@@ -8,44 +8,74 @@ also given an offset of its own above the banks.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import takewhile, zip_longest
-from math import prod
+from itertools import zip_longest
+from math import inf, prod
+from typing import NamedTuple
 
-from headrace.layout import Layout, bits_of, log2
-
-Bits = tuple[int, ...]
-MatrixRows = tuple[tuple[Bits, Bits], ...]
+from headrace.layout import Bits, Layout, bits_of, log2
+from headrace.layout.matrices import matrix_for
 
 _SERVING = 128
+_MOVE = 0.5  # what an instruction that rearranges registers costs, where an access or a serving costs 1
+
+
+class _Side(NamedTuple):
+    """How one layout gets at the tile."""
+
+    cost: float  # if there are no conflicts
+    serving: Bits  # the index bits that vary within one serving
 
 
 @cache
 def conflict_free_offsets(
-    writer: Layout, reader: Layout, itemsize: int, stores: MatrixRows, loads: MatrixRows
+    writer: Layout, reader: Layout, itemsize: int, matrix_stores: bool = False, matrix_loads: bool = False
 ) -> dict[int, int]:
-    """The byte offset of each index bit. `stores` and `loads` are the patterns of the machine's matrix instructions."""
-    common = [bit for bit in writer.registers if bit in reader.registers]
-    candidates = [tuple(dict.fromkeys((*common, *more))) for more in ((), reader.registers, writer.registers)]
-    candidates += [reader.registers, writer.registers, *(contiguous for contiguous, _ in stores + loads)]
-    choices = []
-    for candidate in candidates:
-        low = candidate[: log2(16 // itemsize)]
-        sides = [_access(writer, low, itemsize, stores), _access(reader, low, itemsize, loads)]
-        offsets = _arrange(bits_of(prod(writer.shape) - 1), low, itemsize, sides[0][1], sides[1][1])
-        choices.append((sum(count * _conflicts(offsets, serving) for count, serving in sides), offsets))
-    return min(choices, key=lambda choice: choice[0])[1]
+    """The byte offset of each index bit. The flags say which side may move whole matrices."""
+    choices = [
+        (low, _side(writer, low, itemsize, matrix_stores), _side(reader, low, itemsize, matrix_loads))
+        for low in dict.fromkeys(_lowest_bits(writer, reader, itemsize))
+    ]
+    least, best = inf, {}
+    for low, written, read in sorted(choices, key=lambda choice: choice[1].cost + choice[2].cost):
+        if written.cost + read.cost >= least:
+            break
+        offsets = _arrange(bits_of(prod(writer.shape) - 1), low, itemsize, written.serving, read.serving)
+        cost = sum(side.cost * _conflicts(offsets, side.serving) for side in (written, read))
+        if cost < least:
+            least, best = cost, offsets
+    return best
 
 
-def _access(layout: Layout, low: Bits, itemsize: int, matrices: MatrixRows) -> tuple[float, Bits]:
-    """With `low` contiguous: roughly what a warp's accesses cost, and the bits that vary within one serving."""
-    size = len(layout.elements) * itemsize
-    for contiguous, rows in matrices:
-        if contiguous == low:
-            return size / 4 + size / 16, rows
-    width = itemsize << len(list(takewhile(layout.registers.__contains__, low)))
-    return size / min(width, 4) + size / width, layout.lanes[: log2(_SERVING // max(width, 4))]
+def _lowest_bits(writer: Layout, reader: Layout, itemsize: int) -> Iterator[Bits]:
+    """What might make up 16 bytes: perhaps part of a word, and then a thread's vector or a matrix's row."""
+    shared = [
+        tuple(bit for bit in side.packing if writer.holds([bit]) and reader.holds([bit])) for side in (writer, reader)
+    ]
+    vectors = [(*first, *side.packing) for first in (*shared, ()) for side in (writer, reader)]
+    rows = [lanes for side in (reader, writer) for lanes in (side.lanes[2:], side.lanes[:2]) if all(lanes)]
+    for in_word in range(log2(max(4 // itemsize, 1)) + 1):
+        for start in dict.fromkeys(vector[:in_word] for vector in vectors):
+            yield from (tuple(dict.fromkeys((*start, *rest)))[: log2(16 // itemsize)] for rest in vectors + rows)
+
+
+def _side(layout: Layout, low: Bits, itemsize: int, matrices: bool) -> _Side:
+    """The best that `layout` can do if the index bits `low` are contiguous."""
+    size, vector = len(layout.elements) * itemsize, layout.leading(low)
+    width = itemsize << len(vector)
+    if matrices and width < 16 and (matrix := matrix_for(layout, itemsize, low)):
+        return _Side(size / 4 + size / 16 + _MOVE * _repacking(layout, matrix.word, itemsize), matrix.rows)
+    cost = size / min(width, 4) + size / width + _MOVE * _repacking(layout, vector, itemsize)
+    return _Side(cost, layout.lanes[: log2(_SERVING // max(width, 4))])
+
+
+def _repacking(layout: Layout, vector: Bits, itemsize: int) -> float:
+    """Roughly how many instructions put a thread's elements into vectors of these index bits, from their usual ones."""
+    words, in_word = len(layout.elements) * itemsize / 4, log2(max(4 // itemsize, 1))
+    if vector[:in_word] != layout.packing[:in_word]:  # each step halves the number of words that one is made of
+        return words * max(2 ** sum(bit not in vector[:in_word] for bit in layout.packing[:in_word]) - 1, 1)
+    return words * any(ours != usual for ours, usual in zip(vector, layout.vector, strict=False))
 
 
 def _arrange(bits: Bits, low: Bits, itemsize: int, written: Bits, read: Bits) -> dict[int, int]:
@@ -56,7 +86,7 @@ def _arrange(bits: Bits, low: Bits, itemsize: int, written: Bits, read: Bits) ->
     only_read, only_written = ([bit for bit in side if bit and bit not in (*low, *both)] for side in (read, written))
     sharing: dict[int, int] = {}
     pairs = [*((bit, 0) for bit in both), *zip_longest(only_read, only_written, fillvalue=0)]
-    for bank, (first, second) in zip(reversed(banks), pairs, strict=False):
+    for bank, (first, second) in zip(banks[max(len(banks) - len(pairs), 0) :], pairs, strict=False):
         offsets[first or second] = bank
         free.remove(bank)
         if first and second:

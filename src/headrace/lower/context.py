@@ -7,10 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from headrace.ir import U32, Block, Buffer, Kernel, Location, Op, Remarks, Value
-from headrace.layout import Layout, blocked, log2, span
+from headrace.ir import U32, Block, Buffer, Dot, Kernel, Location, Op, Remarks, Value
+from headrace.layout import Bits, Layout, blocked, log2, span
 from headrace.targets import Options, Target
 from headrace.thread import Operand, Region, ThreadBuilder
+
+Offsets = Mapping[int, int]
+"""Where each index bit puts an element in shared memory. An element is at the XOR of the offsets of its bits."""
+
+ROOMY_EXCHANGE = 32768
 
 Rule = Callable[["Lowering", Any], None]
 RuleT = TypeVar("RuleT", bound=Rule)
@@ -50,20 +55,24 @@ class Machine(Protocol):
     rules: Rules
     options: Options
     declarations: dict[str, str]  # what the module needs besides the kernel, by name
+    matrix_loads: bool  # whether a tile is worth arranging for loads of `layout.matrices`
 
-    def move_matrices(
+    def load_matrices(
+        self, cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bits: int, order: Bits
+    ) -> list[Operand] | None:
+        """Read a tile from shared memory with instructions that a whole warp runs together. None if none fits."""
+
+    def store_matrices(
         self,
         cx: Lowering,
-        address: Operand,
-        offsets: Mapping[int, int],
+        base: Operand,
+        offsets: Offsets,
         layout: Layout,
         bits: int,
-        values: Sequence[Operand] | None,
-    ) -> list[Operand] | None:
-        """Store `values`, or else load, with instructions that a whole warp runs together. None if none fits."""
-
-    def matrix_rows(self, layout: Layout, bits: int, storing: bool) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-        """For each such instruction, the index bits that must be contiguous, and those that differ between rows."""
+        values: Sequence[Operand],
+        when: Operand,
+    ) -> bool:
+        """Write one likewise, and say whether that was done."""
 
 
 class Lowering:
@@ -77,7 +86,7 @@ class Lowering:
         self.regions: dict[Value, Region] = {}  # of the buffers in tensor memory, whose addresses are scalars
         self.owners: dict[Region, Hashable] = {}  # for the touches of the asynchronous copies that fill each
         self.sweeps: list[Sweep] = []
-        self.exchange_bytes = 32768  # a larger conversion goes through shared memory in rounds
+        self.exchange_bytes = ROOMY_EXCHANGE  # a larger conversion goes through shared memory in rounds
         self.announce: Callable[[Op], None] = lambda op: None  # called before each op's rule
         self.divergent = False  # whether the scalar code being lowered differs from thread to thread
         self.thread: Operand = self.b.special("thread_id", None, 32, (1 << (warps * target.lanes - 1).bit_length()) - 1)
@@ -95,6 +104,19 @@ class Lowering:
     def layout(self, value: Value) -> Layout:
         """The layout of `value`. Every thread holds a copy of a scalar."""
         return value.layout or blocked((), self.target.lanes, self.warps)
+
+    def order(self, value: Value) -> Bits:
+        """The index bits in `value`'s registers, in the order that its user would have them in consecutive ones.
+
+        Any other costs a move for each register. A warp's dot takes a word of its left operand, then eight rows on.
+        """
+        layout = self.layout(value)
+        first = layout.leading([2 * layout.lanes[-1]]) if value in self._left_operands else ()
+        return tuple(dict.fromkeys((*first, *layout.packing)))
+
+    @cached_property
+    def _left_operands(self) -> set[Value]:
+        return {dot.a for dot in self.kernel.find(Dot) if dot.unit == "warp"}
 
     def is_used(self, value: Value) -> bool:
         return value in self._used
@@ -158,9 +180,9 @@ class Lowering:
         own = self.linear([image.get(bit, 0) for bit in layout.threads])
         return [self.b.xor(own, constant) for constant in span(image.get(bit, 0) for bit in layout.registers)]
 
-    def is_writer(self, layout: Layout) -> Operand:
-        """True in exactly one of the threads that hold any given element."""
-        return self.b.compare("eq", U32, self.b.and_(self.thread, layout.copies), 0)
+    def is_writer(self, layout: Layout, copy: int = 0) -> Operand:
+        """True in exactly one of the threads that hold an element: the one whose `layout.copies` bits are `copy`."""
+        return self.b.compare("eq", U32, self.b.and_(self.thread, layout.copies), copy)
 
     def thread_bit(self, position: int) -> Operand:
         """Whether this bit of the thread's number is set."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from math import prod
 
 from headrace import ir
-from headrace.layout import Layout, span
+from headrace.layout import Layout, log2, span
 from headrace.lower.banks import conflict_free_offsets
-from headrace.lower.context import Lowering, Rules
-from headrace.lower.shared import read_tile, slice_of, write_tile
+from headrace.lower.context import ROOMY_EXCHANGE, Lowering, Rules
+from headrace.lower.shared import read_tile, write_tile
 from headrace.thread import Operand, Use
 
 RULES = Rules()
@@ -22,8 +22,10 @@ def convert(cx: Lowering, op: ir.Convert) -> None:
     for position, bit in enumerate(new.threads):
         if bit in old.registers and not old.threads[position]:
             values, old = _trade(cx, values, old, position, bit, bits)
-    if old != new:
-        values = (_by_shuffles if _shuffles_pay(old, new, bits) else _by_memory)(cx, values, old, new, bits)
+    if old != new and _shuffles_pay(old, new, bits):
+        values = _by_shuffles(cx, values, old, new, bits)
+    elif old != new:
+        values = _by_memory(cx, values, old, op.result)
     cx[op.result] = values
 
 
@@ -79,23 +81,34 @@ def _by_shuffles(cx: Lowering, values: Sequence[Operand], old: Layout, new: Layo
     return [found[index] for index in new.elements]
 
 
-def _by_memory(cx: Lowering, values: Sequence[Operand], old: Layout, new: Layout, bits: int) -> Sequence[Operand]:
-    """A large tile goes in rounds, each of which fixes some index bits that both layouts keep in registers."""
-    itemsize, size = max(bits // 8, 1), prod(old.shape)
-    common, fixed = [bit for bit in old.registers if bit in new.registers], []
-    while common and size * itemsize > cx.exchange_bytes:
-        fixed.append(common.pop())
-        size //= 2
-    source, target = (slice_of(layout, fixed, (size,))[0] for layout in (old, new))
-    rows = [cx.machine.matrix_rows(layout, bits, layout is source) for layout in (source, target)]
-    offsets = conflict_free_offsets(source, target, itemsize, *map(tuple, rows))
-    region = cx.scratch(size * itemsize, f"changing the layout of a tile of {list(old.shape)}", 128)
+def _round_bits(old: Layout, new: Layout, itemsize: int, room: int) -> list[int]:
+    """The index bits that tell the rounds of a large tile apart. They are all in the reader's registers.
+
+    Those that are in the writer's too cost only barriers. With any other, some writers sit each round out and keep
+    their registers meanwhile, so that is done only once memory is short. It can leave as little as an element a thread.
+    """
+    shared = [bit for bit in new.registers if bit in old.registers]
+    others = [bit for bit in new.packing if bit not in shared] if room < ROOMY_EXCHANGE else []
+    others.sort(key=lambda bit: (bit not in new.vector, bit in old.warps))
+    best_first = [*others, *shared][::-1]
+    return best_first[: log2(max(prod(old.shape) * itemsize // room, 1))]
+
+
+def _by_memory(cx: Lowering, values: Sequence[Operand], old: Layout, result: ir.Value) -> Sequence[Operand]:
+    new, bits, itemsize = cx.layout(result), result.dtype.bits, result.dtype.itemsize
+    fixed = _round_bits(old, new, itemsize, cx.exchange_bytes)
+    writer, reader = old.sliced(fixed), new.sliced(fixed)
+    stores_matrices = cx.target.matrix_stores and all(writer.lanes)
+    offsets = conflict_free_offsets(
+        writer, reader, itemsize, stores_matrices and bits >= 8, cx.machine.matrix_loads and bits >= 8
+    )
+    region = cx.scratch(prod(reader.shape) * itemsize, f"changing the layout of a tile of {list(old.shape)}", 128)
     base, found = cx.b.address(region), dict[int, Operand]()
     for chosen in span(fixed):
-        part = [value for index, value in zip(old.elements, values, strict=True) if index & sum(fixed) == chosen]
         cx.b.touch(region, Use.WRITE)
-        write_tile(cx, base, offsets, source, bits, part)
+        write_tile(cx, base, offsets, old, bits, values, fixed, chosen)
         cx.b.touch(region, Use.READ)
         indices = [index for index in new.elements if index & sum(fixed) == chosen]
-        found.update(zip(indices, read_tile(cx, base, offsets, target, bits), strict=True))
+        part = read_tile(cx, base, offsets, reader, bits, () if fixed else cx.order(result))
+        found.update(zip(indices, part, strict=True))
     return [found[index] for index in new.elements]

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
 from headrace import ir
-from headrace.layout import Layout, axis_bits, log2, span
-from headrace.lower.context import Lowering, Rules, Sweep, View
+from headrace.layout import Bits, Layout, axis_bits, combine, log2, span
+from headrace.lower.context import Lowering, Offsets, Rules, Sweep, View
 from headrace.thread import Operand, Region, Use
 
 RULES = Rules()
-
-Offsets = Mapping[int, int]  # from index bits to bytes; an element is at the XOR of those of its bits
 
 
 def offsets_of(view: View) -> dict[int, int]:
     return view.type.swizzle.offsets(view.type.shape, view.type.dtype.itemsize)
 
 
-def vector_bits(layout: Layout, offsets: Offsets, itemsize: int) -> list[int]:
-    """The index bits that one access of at most 16 bytes can cover."""
+def contiguous_bits(offsets: Offsets, itemsize: int) -> Bits:
+    """The index bits that vary within an aligned piece of at most 16 bytes, lowest first."""
     at, bits = {offset: bit for bit, offset in offsets.items()}, list[int]()
-    while (size := itemsize << len(bits)) < 16 and at.get(size) in layout.registers:
+    while (size := itemsize << len(bits)) < 16 and size in at:
         if sum(bool(offset & size) for offset in offsets.values()) > 1:
             break
         bits.append(at[size])
-    return bits
+    return tuple(bits)
+
+
+def vector_bits(layout: Layout, offsets: Offsets, itemsize: int) -> Bits:
+    """The index bits that one thread's access can cover."""
+    return layout.leading(contiguous_bits(offsets, itemsize))
 
 
 def addresses(
@@ -49,10 +52,13 @@ def addresses(
     return [cx.b.add(base, cx.b.xor(own, constants[group[0]])) for group in groups]
 
 
-def read_tile(cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bits: int) -> list[Operand]:
+def read_tile(
+    cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bits: int, order: Bits = ()
+) -> list[Operand]:
+    """`order` is the tile's `Lowering.order`, if that is known."""
     itemsize = max(bits // 8, 1)
-    vector = vector_bits(layout, offsets, itemsize)
-    if itemsize << len(vector) < 16 and (moved := cx.machine.move_matrices(cx, base, offsets, layout, bits, None)):
+    vector, order = vector_bits(layout, offsets, itemsize), order or layout.packing
+    if itemsize << len(vector) < 16 and (moved := cx.machine.load_matrices(cx, base, offsets, layout, bits, order)):
         return moved
     groups, values = layout.groups(vector), dict[int, Operand]()
     starts = addresses(cx, base, offsets, layout, groups, layout.threads, itemsize << len(vector))
@@ -65,27 +71,28 @@ def write_tile(
     cx: Lowering,
     base: Operand,
     offsets: Offsets,
-    layout: Layout,
+    whole: Layout,
     bits: int,
     values: Sequence[Operand],
-    when: Operand = 1,
+    fixed: Sequence[int] = (),
+    chosen: int = 0,
 ) -> None:
-    itemsize = max(bits // 8, 1)
+    """Write the slice of a tile in which, of the index bits `fixed`, just those in `chosen` are set.
+
+    `offsets` are those of the slice's own index bits. Threads that hold none of it do nothing.
+    """
+    layout, itemsize = whole.sliced(fixed), max(bits // 8, 1)
+    in_registers = sum(bit for bit in fixed if bit in whole.registers)
+    pairs = zip(whole.elements, values, strict=True)
+    values = [value for index, value in pairs if not (index ^ chosen) & in_registers]
+    writer = cx.is_writer(layout, sum(1 << i for i, bit in enumerate(whole.threads) if bit & chosen))
     vector = vector_bits(layout, offsets, itemsize)
-    narrow = itemsize << len(vector) < 16 and when == 1
-    if narrow and cx.machine.move_matrices(cx, base, offsets, layout, bits, values) is not None:
+    if itemsize << len(vector) < 16 and cx.machine.store_matrices(cx, base, offsets, layout, bits, values, writer):
         return
-    groups, writer = layout.groups(vector), cx.b.and_(cx.is_writer(layout), when, 1)
+    groups = layout.groups(vector)
     starts = addresses(cx, base, offsets, layout, groups, layout.threads, itemsize << len(vector))
     for group, address in zip(groups, starts, strict=True):
         cx.b.store_shared(address, [values[register] for register in group], bits, writer)
-
-
-def slice_of(layout: Layout, fixed: Sequence[int], shape: tuple[int, ...]) -> tuple[Layout, dict[int, int]]:
-    """The layout of a slice, of `shape`, in which the index bits `fixed` do not vary; and its names for the others."""
-    others = [bit for bit in sorted((*layout.registers, *filter(None, layout.threads))) if bit not in fixed]
-    new_bit = {bit: 1 << i for i, bit in enumerate(others)}
-    return layout.moved(shape, new_bit), new_bit
 
 
 def owner(layout: Layout, view: View) -> Hashable:
@@ -126,24 +133,13 @@ def permute_view(cx: Lowering, op: ir.PermuteView) -> None:
 def read_shared(cx: Lowering, op: ir.ReadShared) -> None:
     view, layout = cx.views[op.view], cx.layout(op.result)
     cx.b.touch(view.region, Use.READ, owner(layout, view))
-    cx[op.result] = read_tile(cx, view.address, offsets_of(view), layout, op.result.dtype.bits)
+    cx[op.result] = read_tile(cx, view.address, offsets_of(view), layout, op.result.dtype.bits, cx.order(op.result))
 
 
 @RULES.rule(ir.WriteShared)
 def write_shared(cx: Lowering, op: ir.WriteShared) -> None:
-    b, view, whole = cx.b, cx.views[op.view], cx.layout(op.value)
-    fixed = axis_bits(whole.shape, -1)[log2(view.type.shape[-1]) :]
-    layout, _ = slice_of(whole, fixed, view.type.shape)
-    chosen = sum(bit for i, bit in enumerate(fixed) if op.part >> i & 1)
-    in_registers = sum(bit for bit in fixed if bit in whole.registers)
-    pairs = zip(whole.elements, cx[op.value], strict=True)
-    values = [value for index, value in pairs if index & in_registers == chosen & in_registers]
-    b.touch(view.region, Use.WRITE)
-    if in_registers == sum(fixed):
-        write_tile(cx, view.address, offsets_of(view), layout, op.value.dtype.bits, values)
-        return
-    # Only some threads hold the slice. Flipping the bits that say so makes them the first of its copies.
-    thread = cx.thread
-    cx.thread = b.xor(thread, sum(1 << i for i, bit in enumerate(whole.threads) if bit & chosen))
-    write_tile(cx, view.address, offsets_of(view), layout, op.value.dtype.bits, values, cx.is_writer(layout))
-    cx.thread = thread
+    view, layout = cx.views[op.view], cx.layout(op.value)
+    fixed = axis_bits(layout.shape, -1)[log2(view.type.shape[-1]) :]  # a wide tile is written a part at a time
+    cx.b.touch(view.region, Use.WRITE)
+    bits, chosen = op.value.dtype.bits, combine(fixed, op.part)
+    write_tile(cx, view.address, offsets_of(view), layout, bits, cx[op.value], fixed, chosen)

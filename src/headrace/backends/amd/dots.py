@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from headrace import ir
 from headrace.backends.amd.intrinsics import SHARED, call, type_of, vector_of
-from headrace.layout import Fragment, Layout, axis_bits, log2, span
-from headrace.lower.context import Lowering, Rules
+from headrace.layout import Bits, Fragment, Layout, axis_bits, log2, span
+from headrace.lower.context import Lowering, Offsets, Rules
 from headrace.lower.dots import DotOperands, scalar_dot
 from headrace.lower.float8 import is_fp8
 from headrace.lower.shared import addresses
@@ -69,9 +69,11 @@ def _instruction(op: ir.Dot, fragment: Fragment) -> tuple[str, str, Sequence[int
 
 
 def read_transposed(
-    cx: Lowering, base: Operand, offsets: Mapping[int, int], layout: Layout, bits: int
+    cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bits: int, order: Bits
 ) -> list[Operand] | None:
     """`ds_read_b64_tr`, if it fits. Sixteen lanes read rows of sixteen elements, and each gets a column."""
+    if not cx.target.transposing_reads or bits not in (8, 16):
+        return None
     run, axes = log2(64 // bits), [axis_bits(layout.shape, axis) for axis in range(len(layout.shape))]
     along = layout.lanes[:run]
     same_axis = [bit for axis in axes if along[0] in axis for bit in axis]

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-
 from headrace.backends.amd import arithmetic, copies, dots, hints, memory
 from headrace.backends.amd.printer import entry_name, print_module
 from headrace.ir.plan import LaunchPlan
-from headrace.layout import Layout
-from headrace.lower import COMMON_RULES, Lowering, Rules
+from headrace.lower import COMMON_RULES, Rules
 from headrace.targets import Options, Target
-from headrace.thread import Code, Operand
+from headrace.thread import Code
 
 _RULES = Rules(COMMON_RULES)
 for _module in (arithmetic, copies, dots, hints, memory):
@@ -23,25 +20,16 @@ class Amd:
     rules = _RULES
     language = "llir"
     entry_name = staticmethod(entry_name)
+    load_matrices = staticmethod(dots.read_transposed)
+    matrix_loads = False  # a change of layout can arrange its own tile for plain reads, which are twice as wide
 
     def __init__(self, target: Target, options: Options) -> None:
         self.target, self.options = target, options
         self.declarations: dict[str, str] = {}
 
-    def move_matrices(
-        self,
-        cx: Lowering,
-        address: Operand,
-        offsets: Mapping[int, int],
-        layout: Layout,
-        bits: int,
-        values: Sequence[Operand] | None,
-    ) -> list[Operand] | None:
-        fits = self.target.transposing_reads and bits in (8, 16) and values is None
-        return dots.read_transposed(cx, address, offsets, layout, bits) if fits else None
-
-    def matrix_rows(self, layout: Layout, bits: int, storing: bool) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
-        return []  # a change of layout can arrange its own tile for plain reads, which are twice as wide
+    @staticmethod
+    def store_matrices(*_: object) -> bool:
+        return False
 
     def print(self, code: Code, plan: LaunchPlan) -> str:
         copies.count_waits(code)

@@ -1,71 +1,58 @@
-"""`ldmatrix` and `stmatrix`: a warp moves up to four matrices of eight 16-byte rows, each row from anywhere.
-
-Four neighbouring lanes hold one row, a word each. Transposed, which takes 16-bit elements, they hold one column.
-"""
+"""`ldmatrix` and `stmatrix`, each of which moves up to four of the matrices of `layout.matrices`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from headrace.backends.nvidia.memory import braced_operands
-from headrace.layout import Layout, log2
-from headrace.lower.context import Lowering
-from headrace.lower.shared import addresses
-from headrace.targets import Target
+from headrace.layout import Bits, Layout
+from headrace.layout.matrices import matrix_for
+from headrace.lower.context import Lowering, Offsets
+from headrace.lower.shared import addresses, contiguous_bits
 from headrace.thread import Kind, Operand
 from headrace.thread.integers import split
 
-Bits = tuple[int, ...]
+
+class _Move(NamedTuple):
+    qualifiers: str
+    registers: list[int]
+    address: Operand
 
 
-def _word_bits(layout: Layout, bits: int) -> Bits:
-    """The index bits that should vary within a register: those just below the first lane's, as in a dot's operands."""
-    count = log2(32 // bits)
-    natural = tuple(layout.lanes[0] >> (count - i) for i in range(count))
-    return natural if all(bit in layout.registers for bit in natural) else layout.registers[:count]
-
-
-def matrix_rows(target: Target, layout: Layout, bits: int, storing: bool) -> list[tuple[Bits, Bits]]:
-    """The plain form, then the transposed: for each, the index bits along a row and those that count the rows."""
-    if not 8 <= bits <= 32 or len(layout.elements) * bits < 32:
+def _moves(cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bits: int, order: Bits) -> list[_Move]:
+    """The instructions that cover a tile, with registers in this `order`. There are none if no matrix fits."""
+    matrix = matrix_for(layout, bits // 8, contiguous_bits(offsets, bits // 8)) if bits >= 8 else None
+    if matrix is None:
         return []
-    if storing and (not target.matrix_stores or not all(layout.lanes)):
-        return []
-    across, down = (*_word_bits(layout, bits), *layout.lanes[:2]), layout.lanes[2:]
-    forms = [(across, down), (down, across)] if bits == 16 else [(across, down)]
-    return [form for form in forms if all(form[0])]
+    matrices = tuple(bit for bit in order if bit not in matrix.word)[:2]
+    qualifiers = f"sync.aligned.m8n8.x{1 << len(matrices)}{'.trans' * matrix.transposed}.shared.b16"
+    groups = layout.groups((*matrix.word, *matrices))
+    rows = (*matrix.rows, *(*matrices, 0, 0)[:2], *layout.warps)  # each lane gives the address of one row
+    starts = addresses(cx, base, offsets, layout, groups, rows, 16)
+    return [_Move(qualifiers, group, start) for group, start in zip(groups, starts, strict=True)]
 
 
-def _are_rows(along: Bits, offsets: Mapping[int, int], bits: int) -> bool:
-    """Whether the elements that differ in the index bits `along` lie side by side, in aligned pieces of 16 bytes."""
-    contiguous = all(offsets[bit] == bits // 8 << i for i, bit in enumerate(along))
-    return contiguous and all(offset % 16 == 0 for bit, offset in offsets.items() if bit not in along)
-
-
-def move_matrices(
-    cx: Lowering, base: Operand, offsets: Mapping[int, int], layout: Layout, bits: int, values: Sequence[Operand] | None
+def load_matrices(
+    cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bits: int, order: Bits
 ) -> list[Operand] | None:
-    forms = matrix_rows(cx.target, layout, bits, values is not None)
-    fitting = [(along, rows) for along, rows in forms if _are_rows(along, offsets, bits)]
-    if not fitting:
-        return None
-    along, rows = fitting[0]
-    b, word = cx.b, _word_bits(layout, bits)
-    matrices = [bit for bit in layout.registers if bit not in word][:2]
-    count, groups = 1 << len(matrices), layout.groups((*word, *matrices))
-    form = f"sync.aligned.m8n8.x{count}{'.trans' * (along == layout.lanes[2:])}.shared.b16"
     found: dict[int, Operand] = {}
-    starts = addresses(cx, base, offsets, layout, groups, (*rows, *(*matrices, 0, 0)[:2], *layout.warps), 16)
-    for group, (address, offset) in zip(groups, map(split, starts), strict=True):
-        if values is None:
-            text = f"ldmatrix.{form} {braced_operands(0, count)}, [${count}+{offset}];"
-            words = b.asm(text, [address], [32] * count, kind=Kind.READ)
-            found.update(zip(group, b.repack(words, 32, bits), strict=True))
-        else:
-            words = [b.register(word, 32) for word in b.repack([values[register] for register in group], bits, 32)]
-            b.asm(
-                f"stmatrix.{form} [$0+{offset}], {braced_operands(1, count)};",
-                [address, *words],
-                when=cx.is_writer(layout),
-            )
-    return [found[register] for register in range(len(found))]
+    for qualifiers, registers, address in _moves(cx, base, offsets, layout, bits, order):
+        (start, offset), count = split(address), len(registers) * bits // 32
+        text = f"ldmatrix.{qualifiers} {braced_operands(0, count)}, [${count}+{offset}];"
+        words = cx.b.asm(text, [start], [32] * count, kind=Kind.READ)
+        found.update(zip(registers, cx.b.repack(words, 32, bits), strict=True))
+    return [found[register] for register in range(len(found))] or None
+
+
+def store_matrices(
+    cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bits: int, values: Sequence[Operand], when: Operand
+) -> bool:
+    if not cx.target.matrix_stores or not all(layout.lanes):
+        return False
+    b, moves = cx.b, _moves(cx, base, offsets, layout, bits, layout.packing)
+    for qualifiers, registers, address in moves:
+        start, offset = split(address)
+        words = [b.register(word, 32) for word in b.repack([values[i] for i in registers], bits, 32)]
+        b.asm(f"stmatrix.{qualifiers} [$0+{offset}], {braced_operands(1, len(words))};", [start, *words], when=when)
+    return bool(moves)

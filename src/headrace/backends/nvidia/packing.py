@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from headrace.ir import U16, Op
-from headrace.layout import Layout, axis_bits
+from headrace.layout import Layout
 from headrace.lower.context import Lowering
-from headrace.thread import Kind, Operand, ThreadBuilder
+from headrace.thread import Code, Instr, Kind, Operand, ThreadBuilder
+from headrace.thread.dead import remove_dead_code
 
 Pair = Sequence[Operand]
 """Two values: the low half of a word, then the high one."""
 
 
 def neighbours(layout: Layout) -> list[list[int]]:
-    """The registers in the pairs that memory and tensor cores are likely to pack: those next to each other along the
-    axis on which the first lanes lie. A lone register is paired with itself."""
-    if not layout.registers:
-        return [[0, 0]]
-    axes = (axis_bits(layout.shape, axis) for axis in range(len(layout.shape)))
-    along = next((bits for bits in axes if layout.lanes[0] in bits and bits[0] in layout.registers), layout.registers)
-    return layout.groups(along[:1])
+    """The registers in the pairs that are likely to share a word. A lone register is paired with itself."""
+    return layout.groups(layout.packing[:1]) if layout.registers else [[0, 0]]
 
 
 def by_pairs(cx: Lowering, op: Op, compute: Callable[..., Pair]) -> None:
@@ -58,5 +54,36 @@ def instruction(b: ThreadBuilder, opcode: str, args: Sequence[Operand], bits: in
 
 def permute_bytes(b: ThreadBuilder, low: Operand, high: Operand, picks: Sequence[int]) -> Operand:
     """Four of the eight bytes of two words, lowest first. Adding 8 to a pick gives that byte's sign, repeated."""
-    selector = sum(pick << 4 * i for i, pick in enumerate(picks))
-    return b.asm(f"prmt.b32 $0, $1, $2, {selector:#06x};", (low, high), (32,), kind=Kind.PURE)[0]
+    return b.asm(_permutation(picks), (low, high), (32,), kind=Kind.PURE)[0]
+
+
+def _permutation(picks: Iterable[int]) -> str:
+    return f"prmt.b32 $0, $1, $2, {sum(pick << 4 * i for i, pick in enumerate(picks)):#06x};"
+
+
+def gather_bytes(top: Code) -> None:
+    """Make each word whose bytes come from just two others in one instruction. ptxas takes up to five."""
+    changed = False
+    for node in top.walk():
+        if isinstance(node, Instr) and node.op == "pair" and node.dtype is U16 and (places := _bytes_of(node)):
+            words = list(dict.fromkeys(word for word, _ in places))
+            if len(words) <= 2:
+                node.op, node.dtype, node.args = "asm", None, (words[0], words[-1])
+                node.detail, changed = _permutation(4 * words.index(word) + byte for word, byte in places), True
+    if changed:
+        remove_dead_code(top)
+
+
+def _bytes_of(pair: Instr) -> list[tuple[Operand, int]] | None:
+    """The word that each byte of a pair of pairs was taken from, and its place there, if they all were so taken."""
+    places = []
+    for half in pair.args:
+        if isinstance(half, int) or not half.source or half.source.op != "pair":
+            return None
+        for byte in half.source.args:
+            piece, in_piece = origin(byte)
+            word, in_word = origin(piece)
+            if in_piece is None or in_word is None:
+                return None
+            places.append((word, 2 * in_word + in_piece))
+    return places

@@ -77,7 +77,10 @@ class Homes:
         """The layout of an access: its data's, if that costs less than a better one and a conversion would."""
         data = _data_of(access)
         home = self._homes.get(data) if data else None
-        return home if home and self.suits(access, home) else self._coalesced(access)
+        if home and self.suits(access, home):
+            return home
+        best = self._coalesced(access)
+        return _keeping_pairs(best, home) if home and data and data.dtype.bits == 8 else best
 
     def suits(self, access: ir.Access, layout: Layout) -> bool:
         best = self._coalesced(access)
@@ -217,6 +220,20 @@ def _data_of(access: ir.Access) -> Value | None:
     return access.result if isinstance(access, ir.Load) else None
 
 
+def _keeping_pairs(layout: Layout, other: Layout) -> Layout:
+    """`layout`, changed if it can be so that two neighbouring bytes of a thread in `other` stay in one thread.
+
+    Shared memory transposes nothing smaller than 16 bits, so they would otherwise go through it one at a time.
+    """
+    spare = [bit for bit in layout.registers if bit not in layout.vector]
+    axes = (axis_bits(layout.shape, axis) for axis in range(len(layout.shape)))
+    contiguous = next((bits for bits in axes if layout.vector[:1] == bits[:1]), ())
+    if not (spare and other.vector and layout.vector) or other.vector[0] in (*contiguous, *layout.registers):
+        return layout
+    threads = [bit for bit in (*layout.threads, spare[-1]) if bit != other.vector[0]]
+    return deal(layout.shape, threads, 1 << len(layout.lanes), 1 << len(layout.warps))
+
+
 @cache
 def _copy_layout(buffer: ir.Buffer, width: int, lanes: int, warps: int) -> Layout:
     """Threads follow the order of shared memory. A warp that spreads over several slabs copies far more slowly."""
@@ -227,8 +244,10 @@ def _copy_layout(buffer: ir.Buffer, width: int, lanes: int, warps: int) -> Layou
 
 
 def _lines(access: ir.Access, layout: Layout) -> float:
-    """How many lines of memory the instructions of one warp touch, in all."""
+    """How many lines of memory the instructions of one warp touch, in all. One that moves less than a word a lane
+    counts three more, for packing or unpacking such pieces."""
     vector, itemsize = access.vector or ir.Vector(-1, 1, 1), ir.pointee_of(access.pointer).itemsize
     near = axis_bits(layout.shape, vector.axis)[: log2(min(vector.run, _LINE // itemsize))]
-    instructions = len(layout.elements) / min(vector.width, layout.run(vector.axis))
-    return instructions * 2 ** sum(bit != 0 and bit not in near for bit in layout.lanes)
+    width = min(vector.width, layout.run(vector.axis))
+    lines = 2 ** sum(bit != 0 and bit not in near for bit in layout.lanes)
+    return len(layout.elements) / width * (lines + 3 * (width * itemsize < 4))
