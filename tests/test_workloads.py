@@ -6,7 +6,7 @@ from as_triton import import_script
 from laid_out import on_one_chip
 
 import headrace
-from headrace.runtime.kernel import CompiledKernel
+from headrace.runtime.kernels.kernel import CompiledKernel
 
 yardstick = import_script("yardstick", "benchmarks")
 for module in yardstick.MODULES:
@@ -16,8 +16,8 @@ for module in yardstick.MODULES:
 @pytest.fixture
 def launched(monkeypatch, engine):
     """The compiled kernels that the test has launched."""
-    kernels, launcher = set(), CompiledKernel.launcher
-    monkeypatch.setattr(CompiledKernel, "launcher", lambda self, *args: kernels.add(self) or launcher(self, *args))
+    kernels, launcher = set(), CompiledKernel._launcher
+    monkeypatch.setattr(CompiledKernel, "_launcher", lambda self, *args: kernels.add(self) or launcher(self, *args))
     headrace.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=engine.device))
     yield kernels
     headrace.set_allocator(None)

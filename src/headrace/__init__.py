@@ -8,13 +8,13 @@ Every name is loaded when it is first used: `headrace.compat.paths` lists them.
 
 from typing import TYPE_CHECKING, Any
 
+from headrace._version import release
 from headrace.compat import paths as _paths
 from headrace.compat.paths import install
 
 __version__ = "3.7.1"  # libraries choose their code by this, so it is the Triton release whose behaviour we offer
-release = "0.1.0"  # Headrace's own
 
-__all__ = ["install", "language", "runtime", "testing", "tools", *_paths.NAMES[__name__]]
+__all__ = ["install", "language", "release", "runtime", "testing", "tools", *_paths.NAMES[__name__]]
 
 _paths.serve()
 

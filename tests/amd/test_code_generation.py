@@ -11,10 +11,9 @@ from compiling import blank, check, compiled, tile, whole
 
 import headrace as triton
 import headrace.language as tl
-from headrace import ir, simulate
+from headrace import ir, knobs, simulate
 from headrace.backends.amd.assembler import assemble, assembly
 from headrace.language.extra import libdevice
-from headrace.runtime import knobs
 
 
 def linked(code):

@@ -13,8 +13,8 @@ import headrace as triton
 import headrace.language as tl
 from headrace.backends.amd import assembler
 from headrace.backends.binary import AssemblerError
-from headrace.runtime.kernel import GPUTarget
-from headrace.runtime.source import ASTSource
+from headrace.runtime.kernels.source import ASTSource
+from headrace.runtime.kernels.target import GPUTarget
 from headrace.targets import GFX942
 
 

@@ -15,10 +15,13 @@ from mock_driver import put
 
 import headrace as triton
 from headrace import simulate
-from headrace.runtime import code, cuda, dispatch, driver, hip
-from headrace.runtime.buffers import DeviceArray
+from headrace.runtime import devices, driver
+from headrace.runtime.devices import cuda, cuda_abi, hip, streams
+from headrace.runtime.devices.buffers import DeviceArray
 from headrace.runtime.errors import DriverError, LaunchError
-from headrace.runtime.kernel import GPUTarget
+from headrace.runtime.kernels import code
+from headrace.runtime.kernels.target import GPUTarget
+from headrace.runtime.launch import dispatch
 from headrace.simulate import llvm
 
 INVALID_VALUE = 1
@@ -29,7 +32,7 @@ def test_constants_and_signatures_are_those_of_the_header(tmp_path):
     include = Path(find_spec("triton").origin).with_name("backends") / "amd" / "include"
     facts = dict(hip.ATTRIBUTES.values()) | {"sizeof(hipDeviceProp_t)": hip.PROPERTIES_BYTES}
     facts |= {"offsetof(hipDeviceProp_t, gcnArchName)": hip.ARCH_NAME_OFFSET}
-    facts |= {"HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL": cuda.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL}
+    facts |= {"HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL": cuda_abi.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL}
     lines = ["#include <stddef.h>", "#include <hip/hip_runtime_api.h>"]
     lines += [f'_Static_assert({name} == {value}, "{name}");' for name, value in facts.items()]
     command = ["gcc", "-w", "-D__HIP_PLATFORM_AMD__", f"-I{include}", "-xc", "-"]
@@ -64,11 +67,11 @@ class MockHip:
             raise OSError
 
         monkeypatch.setattr(code, "cached_binary", remember)
-        monkeypatch.setattr(cuda, "torch_on_gpu", lambda: None)
-        monkeypatch.setattr(cuda, "_open_library", absent)
+        monkeypatch.setattr(streams, "torch_on_gpu", lambda: None)
+        monkeypatch.setattr(cuda, "open_library", absent)
         monkeypatch.setattr(hip, "open_library", lambda: self)
-        found = cuda._probe.__wrapped__()
-        monkeypatch.setattr(cuda, "_probe", lambda: found)
+        found = devices._probe.__wrapped__()
+        monkeypatch.setattr(devices, "_probe", lambda: found)
         dispatch.forget_launchers()
         gemm.device_caches.clear()
 
@@ -222,7 +225,7 @@ def test_failures_are_errors_and_leave_none_behind_for_others(mock):
     with pytest.raises(LaunchError, match=r"under 2\*\*32 threads"):
         gemm[(1 << 25,)](*args, num_warps=2)
 
-    assert cuda.driver().index_holding(16) is None
+    assert devices.driver().index_holding(16) is None
     assert mock.last_error == 0
 
 

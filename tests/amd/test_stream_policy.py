@@ -10,12 +10,11 @@ from compiling import blank, check, compiled, mnemonics, source_line, tile, whol
 
 import headrace as triton
 import headrace.language as tl
-from headrace import frontend, ir, optimize, pipeline
+from headrace import frontend, ir, knobs, optimize, pipeline
 from headrace.analysis import Guards
 from headrace.ir import Placement
 from headrace.layout import span
 from headrace.pipeline.schedules.stream import Table
-from headrace.runtime import knobs
 from headrace.targets import GFX942, Options
 
 

@@ -5,8 +5,8 @@ import pytest
 from devices import SM90
 from mock_driver import MockDriver
 
+from headrace import store, testing
 from headrace.cli import demo, main
-from headrace.runtime import store, testing
 
 
 def headrace(*words, **options):

@@ -70,7 +70,7 @@ def notes_on(report, text):
 )
 def test_a_dot_in_a_callee_is_marked_with_the_instruction_that_was_emitted(target, dot, instruction):
     kernel = compiled(target)
-    (report,) = kernel.explain().reports
+    (report,) = kernel.explain()._reports
     assert [listing.function for listing in report.listings] == ["product", "accumulate"]
     assert dot in notes_on(report, "tl.dot(")
     assert instruction in kernel.asm["ptx"]
@@ -79,28 +79,28 @@ def test_a_dot_in_a_callee_is_marked_with_the_instruction_that_was_emitted(targe
 
 @pytest.mark.parametrize("stages", [2, 3])
 def test_the_picture_has_the_loops_stages_and_rings(stages):
-    (pipeline,) = compiled(num_stages=stages).explain().reports[0].pipelines
+    (pipeline,) = compiled(num_stages=stages).explain()._reports[0].pipelines
     assert [step.stage for step in pipeline.steps if step.label.startswith("cp.async")] == [0, 0]
     assert [step.stage for step in pipeline.steps if step.kind == "dot"] == [stages - 1]
     assert all(ring.freed - ring.filled <= ring.slots for ring in pipeline.rings)
 
 
 def test_a_producer_is_drawn_ahead_by_its_ring():
-    (pipeline,) = compiled("sm_90").explain().reports[0].pipelines
+    (pipeline,) = compiled("sm_90").explain()._reports[0].pipelines
     (ring,), (dot,) = pipeline.rings, [step for step in pipeline.steps if step.kind == "dot"]
     assert (pipeline.steps[0].team, pipeline.steps[0].stage) != (dot.team, dot.stage)
     assert (len(ring.contents), dot.stage) == (2, ring.slots - 1)
 
 
 def test_a_loop_that_is_not_pipelined_says_what_to_change():
-    (report,) = compiled(num_stages=1, prefetch=False).explain().reports
+    (report,) = compiled(num_stages=1, prefetch=False).explain()._reports
     assert not report.pipelines
     assert "num_stages" in notes_on(report, "for i in")["no pipelining"].hint
 
 
 def test_resources_are_the_kernels_own_and_two_rings_of_one_line_both_count():
     kernel = compiled()
-    (report,) = kernel.explain().reports
+    (report,) = kernel.explain()._reports
     shared, registers = report.resources
     assert (shared.used, registers.used, report.spill_bytes) == (
         kernel.metadata.shared,
@@ -114,7 +114,7 @@ def test_resources_are_the_kernels_own_and_two_rings_of_one_line_both_count():
 
 
 def test_spills_are_a_missed_opportunity():
-    (report,) = compiled(maxnreg=32).explain().reports
+    (report,) = compiled(maxnreg=32).explain()._reports
     assert f"spills {report.spill_bytes} bytes" in notes_on(report, "def product")["no room in registers"].message
 
 
@@ -127,7 +127,7 @@ def test_no_assembler_leaves_only_the_registers_unknown(monkeypatch):
 
 @pytest.mark.parametrize("stride", [1, 3])
 def test_a_strided_load_is_not_coalesced(stride):
-    (report,) = strided_copy[(1,)](np.zeros(4096, np.float32), np.zeros(1024, np.float32), stride).explain().reports
+    (report,) = strided_copy[(1,)](np.zeros(4096, np.float32), np.zeros(1024, np.float32), stride).explain()._reports
     found = notes_on(report, "tl.load").get("no coalescing")
     assert found is None if stride == 1 else "only 4 of each 32 bytes" in found.message
     assert (report.resident_blocks, report.limited_by.split()[0]) == (16, "warps")
@@ -154,9 +154,9 @@ def test_the_guard_that_a_launch_failed_is_named_on_both_variants(monkeypatch):
     memory, b = np.zeros(3 * 16384, np.float32), np.zeros(32768, np.float16)
     arguments = memory.view(np.float16)[:32768], b, memory[8192:], 2
     first = product.warmup(*arguments, grid=(1,), num_warps=8)
-    assert {guard.state for guard in first.explain().reports[0].guards} == {"assumed"}
+    assert {guard.state for guard in first.explain()._reports[0].guards} == {"assumed"}
     product[(1,)](*arguments, num_warps=8)
-    original, variant = first.explain().reports
+    original, variant = first.explain()._reports
     assert [(report.guards[0].state, report.guards[0].condition) for report in (original, variant)] == [
         ("failed", "a and out do not overlap"),
         ("refused", "a and out do not overlap"),

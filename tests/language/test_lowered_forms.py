@@ -47,7 +47,7 @@ def test_alignment_hints_become_promises_on_the_value():
     ("keywords", "options", "dots", "operand", "tf32"),
     [
         ("", {}, 1, ir.F32, True),
-        ("", {"default_tf32": False}, 1, ir.F32, False),
+        ("", {"fp32_default": "ieee"}, 1, ir.F32, False),
         ("", {"fp32_default": "tf32x3"}, 3, ir.F32, True),
         ("allow_tf32=True", {"fp32_default": "ieee"}, 1, ir.F32, False),
         ("allow_tf32=False", {}, 1, ir.F32, False),

@@ -5,7 +5,8 @@ from devices import INTERPRETER
 from mock_driver import MockDriver
 
 from headrace.ir.plan import LaunchPlan
-from headrace.runtime import code, dispatch, scratch
+from headrace.runtime.kernels import code
+from headrace.runtime.launch import dispatch, scratch
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,8 @@ import torch
 
 import headrace as triton
 import headrace.language as tl
-from headrace.runtime import knobs, testing
+from headrace import knobs
+from headrace.runtime.devices import timing
 from headrace.runtime.errors import AutotunerError
 
 
@@ -23,8 +24,8 @@ def tuned(blocks, kernel=accumulate, **options):
 @pytest.fixture
 def timed(gpu, planner, monkeypatch):
     """A device array, on a GPU on which four warps are the fastest."""
-    monkeypatch.setattr(testing, "_MOST_REPEATS", 2)
-    monkeypatch.setattr(testing, "FLUSH_BYTES", 16)
+    monkeypatch.setattr(timing, "_MOST_REPEATS", 2)
+    monkeypatch.setattr(timing, "FLUSH_BYTES", 16)
     monkeypatch.setenv("HEADRACE_COMPILE_WORKERS", "2")
     gpu.cost = lambda launch: 1 + abs(launch.threads[0] - 128)
     return gpu.tensor(torch.zeros(1))

@@ -13,10 +13,12 @@ from headrace.backends.compiler import GPUTarget
 
 import headrace as triton
 import headrace.language as tl
+from headrace import store
 from headrace.compiler import ASTSource
-from headrace.runtime import code, store, workers
-from headrace.runtime.kernel import CompiledKernel
+from headrace.runtime.kernels import code
+from headrace.runtime.kernels.build import Build
 from headrace.runtime.options import LaunchOptions
+from headrace.runtime.tuning import workers
 from headrace.targets import SM90
 
 
@@ -42,13 +44,13 @@ def compilations(monkeypatch):
 def test_an_entry_comes_back_whole(compilations):
     first, second = (triton.compile(source(), GPUTarget("cuda", 90, 32)) for _ in range(2))
     assert len(compilations) == 1
-    assert (first.code, first.binary) == (second.code, second.binary)
+    assert (first._build.code, first.binary) == (second._build.code, second.binary)
     assert second.asm["cubin"].startswith(b"\x7fELF") and second.n_regs > 0
 
 
 def test_all_that_affects_the_code_is_in_the_key(monkeypatch):
     def key(src=None, target=SM90, **options):
-        return CompiledKernel(src or source(), target, LaunchOptions(**options)).hash
+        return Build(src or source(), target, LaunchOptions(**options)).hash
 
     keys = [key(), *(key(source(step)) for step in (2, 1.0, True)), key(source(pointer="*fp16"))]
     keys += [key(source(aligned=False)), key(target=triton.targets.SM80), key(num_warps=8), key(debug=True)]
@@ -66,7 +68,7 @@ def test_a_redefined_callee_is_not_stored_under_the_old_ones_key():
         tl.store(x, callee())
 
     def key():
-        return CompiledKernel(ASTSource(caller, {"x": "*i32"}), SM90, LaunchOptions()).hash
+        return Build(ASTSource(caller, {"x": "*i32"}), SM90, LaunchOptions()).hash
 
     before, _ = key(), caller.cache_key
 
@@ -128,7 +130,7 @@ def test_a_full_disk_leaves_nothing_behind(monkeypatch):
 
 RACER = """
 import sys
-from headrace.runtime import store
+from headrace import store
 for _ in range(30):
     store.write("code", "0" * 64, sys.argv[1].encode() * 200_000)
     seen = store.read("code", "0" * 64)
@@ -161,12 +163,12 @@ def test_a_cached_kernel_runs_without_importing_the_compiler():
 
 def test_workers_do_the_compiling(compilations, monkeypatch):
     monkeypatch.setenv("HEADRACE_COMPILE_WORKERS", "3")
-    kernels = [CompiledKernel(source(step), SM90, LaunchOptions()) for step in range(3)]
+    builds = [Build(source(step), SM90, LaunchOptions()) for step in range(3)]
     try:
-        workers.precompile(kernels)
+        workers.precompile(builds)
     finally:
         workers.dismiss()
-    assert all(kernel.asm["cubin"] for kernel in kernels) and not compilations
+    assert all(build.binary for build in builds) and not compilations
 
 
 def test_a_kernel_pickled_as_inductor_does_can_still_compile_its_variants(monkeypatch):

@@ -13,14 +13,15 @@ from mock_driver import attributes_of
 import headrace as triton
 import headrace.language as tl
 from headrace.backends.nvidia.assembler import find_ptxas
-from headrace.runtime import cuda
+from headrace.runtime import devices
+from headrace.runtime.devices import cuda, cuda_abi, streams
 from headrace.runtime.errors import DriverError
 
 
 def test_constants_have_nvidias_values():
     enums = [value for value in vars(reference).values() if isinstance(value, type) and hasattr(value, "__members__")]
     theirs = {name: int(member) for enum in enums for name, member in enum.__members__.items()}
-    ours = {name: value for name, value in vars(cuda).items() if name.startswith(("CU_", "CUDA_"))}
+    ours = {name: value for name, value in vars(cuda_abi).items() if name.startswith(("CU_", "CUDA_"))}
     assert len(ours) > 15
     assert ours == {name: theirs[name] for name in ours}
 
@@ -31,7 +32,7 @@ def test_signatures_agree_with_the_header():
         pytest.skip("needs CUDA's headers")
     text = header.read_text(errors="replace")
     wide = ("*", "size_t", "CUdeviceptr", "CUcontext", "CUstream", "CUmodule", "CUfunction ", "CUevent")
-    for name, kinds in cuda.SIGNATURES.items():
+    for name, kinds in cuda_abi.SIGNATURES.items():
         declared = re.search(rf"CUresult CUDAAPI {name.removesuffix('_v2')}\((.*?)\);", text, re.DOTALL)[1]
         parameters = [] if declared == "void" else declared.split(",")
         sizes = [8 if any(word in p for word in wide) else 1 if "char" in p else 4 for p in parameters]
@@ -41,9 +42,9 @@ def test_signatures_agree_with_the_header():
 
 
 def test_launch_attributes_are_laid_out_as_an_array():
-    attributes, count = cuda.launch_attributes(True, True)
+    attributes, count = cuda_abi.launch_attributes(True, True)
     config = ctypes.create_string_buffer(
-        struct.pack(cuda.CONFIG_FORMAT, 1, 2, 3, 4, 5, 6, 7, 8, ctypes.addressof(attributes), count)
+        struct.pack(cuda_abi.CONFIG_FORMAT, 1, 2, 3, 4, 5, 6, 7, 8, ctypes.addressof(attributes), count)
     )
     seen = reference.CUlaunchConfig(_ptr=ctypes.addressof(config))
     assert (seen.gridDimZ, seen.blockDimZ, seen.sharedMemBytes, int(seen.hStream)) == (3, 6, 7, 8)
@@ -55,8 +56,10 @@ def test_launch_attributes_are_laid_out_as_an_array():
 
 
 def test_a_forked_worker_of_inductors_can_compile_without_the_driver(monkeypatch):
-    monkeypatch.setattr(cuda, "_probe", lambda: pytest.fail("a forked process must not initialise the driver"))
-    monkeypatch.setattr(cuda, "torch_on_gpu", lambda: SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: True)))
+    monkeypatch.setattr(devices, "_probe", lambda: pytest.fail("a forked process must not initialise the driver"))
+    monkeypatch.setattr(
+        streams, "torch_on_gpu", lambda: SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: True))
+    )
 
     @triton.jit
     def fill(x):
@@ -68,8 +71,8 @@ def test_a_forked_worker_of_inductors_can_compile_without_the_driver(monkeypatch
 
 
 def test_a_missing_driver_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(cuda, "_open_library", lambda: ctypes.CDLL("libnothing.so.1"))
-    monkeypatch.setattr(cuda, "_probe", cuda._probe.__wrapped__)
-    assert not cuda.is_available()
+    monkeypatch.setattr(cuda, "open_library", lambda: ctypes.CDLL("libnothing.so.1"))
+    monkeypatch.setattr(devices, "_probe", devices._probe.__wrapped__)
+    assert not devices.is_available()
     with pytest.raises(DriverError, match="install NVIDIA's driver"):
-        cuda.device()
+        devices.device()

@@ -13,10 +13,13 @@ from headrace.tools.tensor_descriptor import TensorDescriptor
 
 import headrace as triton
 import headrace.language as tl
+from headrace import knobs
 from headrace.ir.plan import Addressable, Disjoint, TensorMap, Within
-from headrace.runtime import code, cuda, knobs
-from headrace.runtime.buffers import DeviceArray
+from headrace.runtime import devices
+from headrace.runtime.devices import streams
+from headrace.runtime.devices.buffers import DeviceArray
 from headrace.runtime.errors import LaunchError
+from headrace.runtime.kernels import code
 
 pytestmark = pytest.mark.usefixtures("planner")
 
@@ -36,7 +39,7 @@ def x(gpu):
 
 
 def test_configuration_and_parameters_arrive(gpu, kernel, x, monkeypatch):
-    monkeypatch.setattr(cuda, "_default_stream", lambda index: 0x7F0000001234)
+    monkeypatch.setattr(streams, "_default_stream", lambda index: 0x7F0000001234)
     for _ in range(2):
         kernel[5, 6](x, True, -(1 << 40), 2.5, num_warps=8)
         launch = gpu.launches.pop()
@@ -60,7 +63,7 @@ def test_warm_launches_tell_apart_all_that_cold_ones_do(gpu, kernel, x):
     constants = [0, 1, True, 1.0, 0.0, -0.0, "1", (1,), (1.0,), tl.float16, tl.bfloat16, None]
     calls = [{"b": value} for value in numbers + arrays + boxes + others] + [{"C": value} for value in constants]
     for call in calls * 2:
-        assert kernel[(1,)](x, **call) is kernel.specialize(x, **call)[0], call
+        assert kernel[(1,)](x, **call) is kernel._specialize(x, **call)[0], call
 
 
 def test_annotated_scalars_are_packed_as_their_type(gpu, x):
@@ -231,7 +234,7 @@ def test_a_kernel_runs_where_its_arrays_are_and_leaves_the_device_as_it_was(gpu,
     far = gpu.tensor(torch.zeros(4), gpu=1)
     for arrays in [(x,), (far,), (far,), (x,), (far, x)]:
         kernel[(1,)](*arrays)
-        assert cuda.driver().current_index() == 0
+        assert devices.driver().current_index() == 0
     assert [launch.device for launch in gpu.launches] == [0, 1, 1, 0, 0]
 
 

@@ -10,8 +10,8 @@ from ml_dtypes import bfloat16
 
 import headrace as triton
 import headrace.language as tl
-from headrace.runtime import knobs
-from headrace.runtime.arrays import reach
+from headrace import knobs
+from headrace.runtime.arguments.arrays import reach
 from headrace.runtime.errors import LaunchError
 from headrace.simulate import OutOfBoundsError
 

@@ -2,7 +2,7 @@ import random
 
 from headrace import ir
 from headrace.ir.intervals import bounds
-from headrace.runtime.plans import Memo
+from headrace.runtime.launch.plans import Memo
 
 
 class Bounds(Memo):

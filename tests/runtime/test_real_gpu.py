@@ -9,7 +9,7 @@ from devices import HAS_GPU
 
 import headrace as triton
 import headrace.language as tl
-from headrace.runtime.buffers import DeviceArray
+from headrace.runtime.devices.buffers import DeviceArray
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 

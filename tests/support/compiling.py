@@ -25,8 +25,10 @@ from headrace.backends.nvidia.assembler import assemble
 from headrace.compiler import Compilation, compile_kernel
 from headrace.ir.text import parse_kernel
 from headrace.ir.verify import verify
-from headrace.runtime import cuda, host, launcher
-from headrace.runtime.arrays import dtype_of
+from headrace.runtime import devices
+from headrace.runtime.arguments.arrays import dtype_of
+from headrace.runtime.launch import host, launcher
+from headrace.runtime.launch.gpu import Gpu
 from headrace.targets import Options, Target, target_named
 
 on_both_chips = pytest.mark.parametrize("chip", ["sm_90", "sm_80"])
@@ -198,7 +200,7 @@ def _gpu_runs(target):
     """Code for a chip whose name ends in a letter runs on no other."""
     if DEVICE != "cuda":
         return False
-    own = cuda.device().target
+    own = devices.device().target
     return own.arch == target.arch or (own.arch > target.arch and target.assembler_name[-1].isdigit())
 
 
@@ -208,9 +210,9 @@ def _run(variant, args, grid, device):
         if device == "cpu":
             engine = host.Simulator(code.plan, [f"argument {i}" for i in range(len(args))], code.text)
         else:
-            gpu, plan = cuda.device(), code.plan
+            gpu, plan = devices.device(), code.plan
             cubin = replace(code, target=gpu.target).assemble().cubin
-            engine = launcher.Gpu(gpu, gpu.load(cubin, plan.entry, plan.threads, plan.shared_bytes), plan, False, False)
+            engine = Gpu(gpu, gpu.load(cubin, plan.entry, plan.threads, plan.shared_bytes), plan, False, False)
         return launcher.generate("test", engine, (), lambda failed: launch_without(refused | failed), code)
 
     storages = {id(_storage(arg)): _storage(arg) for arg in args if isinstance(arg, np.ndarray)}

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 import headrace as triton
-from headrace.runtime import knobs
-from headrace.runtime.descriptor import TensorDescriptor
+from headrace import knobs
+from headrace.runtime.arguments.descriptor import TensorDescriptor
 
 
 @dataclass(frozen=True)

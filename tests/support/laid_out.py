@@ -17,7 +17,9 @@ from headrace.interpret.numbers import bits, held_as, widen
 from headrace.ir.plan import LaunchPlan
 from headrace.layout import Layout, bits_of, blocked, log2
 from headrace.lower import Lowering, lower_kernel
-from headrace.runtime import cuda, host, launcher
+from headrace.runtime import devices
+from headrace.runtime.launch import host, launcher
+from headrace.runtime.launch.gpu import Gpu
 from headrace.targets import Options, target_named
 
 on_chips = pytest.mark.parametrize("engine", ["sm_90", "sm_80"] + ["gpu"] * HAS_GPU, indirect=True)
@@ -102,11 +104,11 @@ class Program:
 
     def results(self, engine):
         """The arguments after running the code."""
-        device = cuda.device() if engine.name == "gpu" else None
+        device = devices.device() if engine.name == "gpu" else None
         plan, ptx = self.compile(device.target.name if device else engine.name)
         if device:
             function = device.load(assemble(ptx, device.target).cubin, plan.entry, plan.threads, plan.shared_bytes)
-            runner = launcher.Gpu(device, function, plan, False, False)
+            runner = Gpu(device, function, plan, False, False)
         else:
             runner = host.Simulator(plan, [param.name for param in self.kernel.params], ptx)
         tensors = [torch.tensor(array.reshape(-1).view(np.uint8), device=engine.device) for array in self.arrays]

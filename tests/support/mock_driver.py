@@ -15,7 +15,10 @@ import torch
 from cuda.bindings import driver as reference
 
 from headrace import simulate
-from headrace.runtime import code, cuda, dispatch
+from headrace.runtime import devices
+from headrace.runtime.devices import cuda, cuda_abi, streams
+from headrace.runtime.kernels import code
+from headrace.runtime.launch import dispatch
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE = 1, 201, 400
 ATTRIBUTES = {10: 32, 12: 65536, 13: 1980000, 16: 132, 36: 2619000, 37: 5120, 75: 9, 76: 0, 97: 232448}
@@ -47,8 +50,8 @@ class DeviceTensor(torch.Tensor):
 class MockDriver:
     sources: ClassVar = {}  # a kernel may outlive the mock under which it was assembled
 
-    def __init__(self, monkeypatch, devices=1):
-        self.devices, self.simulate = devices, False
+    def __init__(self, monkeypatch, count=1):
+        self.devices, self.simulate = count, False
         self.launches, self.encoded, self.calls = [], [], []
         self.memory, self.functions = {}, []
         self.thread, self.callbacks, self.faults = threading.local(), [], []
@@ -61,9 +64,9 @@ class MockDriver:
             return binary
 
         monkeypatch.setattr(code, "cached_binary", remember)
-        monkeypatch.setattr(cuda, "torch_on_gpu", lambda: None)
+        monkeypatch.setattr(streams, "torch_on_gpu", lambda: None)
         driver = cuda.Driver(self)
-        monkeypatch.setattr(cuda, "_probe", lambda: driver)
+        monkeypatch.setattr(devices, "_probe", lambda: driver)
         dispatch.forget_launchers()
 
     def tensor(self, tensor, gpu=0):
@@ -81,7 +84,7 @@ class MockDriver:
                 self.faults.append(fault)
                 return 999
 
-        kinds = cuda.SIGNATURES[name]
+        kinds = cuda_abi.SIGNATURES[name]
         self.callbacks.append(ctypes.CFUNCTYPE(c_int, *kinds)(call))
         return ctypes.cast(self.callbacks[-1], ctypes.CDLL(None)._FuncPtr)
 

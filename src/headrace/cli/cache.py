@@ -6,13 +6,13 @@ import contextlib
 import sys
 from collections import Counter
 
-from headrace.runtime import store
+from headrace import store
 
 _KINDS = {
     ".code": "compiled kernels",
     ".cubin": "binaries",
     ".tuning": "autotuning results",
-    ".ptx": "libdevice functions",
+    ".libdevice": "libdevice functions",
     ".partial": "unfinished",
 }
 
@@ -31,10 +31,11 @@ def main(action: str) -> int:
         print(f"headrace cache: {error}", file=sys.stderr)
         return 1
     if action == "clear":
-        print(f"Removed {counts.total()} files, {sizes.total() / 1e6:.1f} MB, from {store.directory()}")
+        files = f"{counts.total()} file{'s' * (counts.total() != 1)}"
+        print(f"Removed {files}, {sizes.total() / 1e6:.1f} MB, from {store.directory()}")
         return 0
     print(store.directory())
     for suffix, kind in _KINDS.items():
         if counts[suffix] or suffix != ".partial":
-            print(f"{counts[suffix]:8} {kind:20}{sizes[suffix] / 1e6:8.1f} MB")
+            print(f"  {kind:20}{counts[suffix]:8}{sizes[suffix] / 1e6:8.1f} MB")
     return 0

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 import time
-from collections.abc import Iterator
-from itertools import groupby
 from typing import no_type_check
 
 import numpy as np
-from rich.console import Console, Group, RenderableType
-from rich.padding import Padding
-from rich.text import Text
+from rich.console import Console
 
 import headrace as triton
 import headrace.language as tl
-from headrace.runtime import cuda, knobs
-from headrace.runtime.buffers import DeviceArray
-from headrace.runtime.kernel import CompiledKernel
+from headrace import knobs
+from headrace.explain.explanation import PLAIN_WIDTH
+from headrace.runtime import devices
+from headrace.runtime.devices.buffers import DeviceArray
 
 _GPU_SIZES, _HOST_SIZES = (4096, 4096, 4096), (200, 256, 400)
 _TOLERANCE = 2e-3  # rounding the result to float16 costs up to 2**-11
@@ -37,8 +35,8 @@ def matmul(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexp
 
 
 def main(simulate: bool) -> int:
-    console = Console(highlight=False, markup=False)
-    on_gpu = cuda.is_available() and not simulate
+    console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else PLAIN_WIDTH)
+    on_gpu = devices.is_available() and not simulate
     m, n, k = _GPU_SIZES if on_gpu else _HOST_SIZES
     random = np.random.default_rng(0)
     a, b = (random.standard_normal(shape, np.float32).astype(np.float16) for shape in ((m, k), (k, n)))
@@ -48,18 +46,17 @@ def main(simulate: bool) -> int:
 
     started = time.perf_counter()
     kernel = matmul.warmup(*arguments, grid=grid, **options)
-    resources = f"{kernel.n_regs} registers a thread, {kernel.metadata.shared / 1024:.0f} KiB of shared memory"
     console.print(f"A {m} x {n} x {k} float16 matrix product, written with masked pointer loads", style="bold")
-    console.print(f"Ready for {kernel.target.name} in {time.perf_counter() - started:.2f} s: {resources}\n")
-    console.print(Group(*_decisions(kernel)))
+    console.print(f"Compiled in {time.perf_counter() - started:.2f} s\n")
+    console.print(kernel.explain())
 
     started = time.perf_counter()
     matmul[grid](*arguments, **options)
     if on_gpu:
         took = triton.testing.do_bench(lambda: matmul[grid](*arguments, **options), return_mode="median")
-        console.print(f"\nRan on {cuda.device().name} in {took:.3f} ms: {2 * m * n * k / took / 1e9:.0f} TFLOP/s")
+        console.print(f"\nRan on {devices.device().name} in {took:.3f} ms: {2 * m * n * k / took / 1e9:.0f} TFLOP/s")
     else:
-        engine = "its tile IR in the interpreter" if knobs.runtime.interpret else "its PTX in the simulator"
+        engine = "its tile IR in the interpreter" if knobs.runtime.interpret else "the emitted code in the simulator"
         console.print(f"\nRan {engine} in {time.perf_counter() - started:.1f} s")
 
     found = arrays[2].numpy() if isinstance(arrays[2], DeviceArray) else arrays[2]
@@ -69,15 +66,3 @@ def main(simulate: bool) -> int:
     verdict = f"{'Matches' if right else 'DIFFERS FROM'} NumPy: the largest error is {error:.1e} of the largest element"
     console.print(verdict, style="bold green" if right else "bold red")
     return 0 if right else 1
-
-
-def _decisions(kernel: CompiledKernel) -> Iterator[RenderableType]:
-    """The compiler's remarks, under the lines that they are about."""
-    remarks = sorted(kernel.remarks, key=lambda remark: remark.location.line if remark.location else 0)
-    for _, group in groupby(remarks, lambda remark: remark.location and remark.location.line):
-        for i, remark in enumerate(group):
-            if i == 0 and (at := remark.location):
-                yield Text.assemble((f"{at.line:3}  ", "dim"), ("".join(at.excerpt()[:1]), "cyan"))
-            done = remark.outcome == "done"
-            topic = f"{'' if done else 'no '}{remark.topic}: ", "green" if done else "yellow"
-            yield Padding(Text.assemble(topic, remark.message), (0, 0, 0, 9), expand=False)

@@ -7,17 +7,18 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable
-from ctypes import c_int
+from importlib import metadata
 
 import numpy as np
 
 import headrace
 import headrace.language as tl
+from headrace import knobs, store
 from headrace.backends.nvidia.assembler import find_ptxas
 from headrace.ir import HeadraceError
 from headrace.language.extra import libdevice
-from headrace.runtime import cuda, knobs, store
-from headrace.runtime.buffers import DeviceArray
+from headrace.runtime import devices
+from headrace.runtime.devices.buffers import DeviceArray
 
 
 def _assembler() -> str:
@@ -28,20 +29,24 @@ def _assembler() -> str:
 
 def _gpus() -> str:
     try:
-        driver = cuda.driver()
+        driver = devices.driver()
     except HeadraceError as absent:
         return f"none, so only host arrays can run ({absent})"
-    major, minor = divmod(driver.get(c_int, "cuDriverGetVersion"), 1000)
-    if major < 13:
-        raise HeadraceError(f"the driver is for CUDA {major}.{minor // 10}: install release 580 or later")
     names = ", ".join(f"{device.name} ({device.target.name})" for device in driver.devices)
-    return f"{names}; driver for CUDA {major}.{minor // 10}"
+    return f"{names}; {driver.describe()}"
+
+
+def _amd_assembler() -> str:
+    try:
+        return f"llvmlite {metadata.version('llvmlite')}"
+    except metadata.PackageNotFoundError:
+        return "no llvmlite, which only AMD's chips need: install Headrace with its extra `amd`"
 
 
 def _cache() -> str:
     store.directory().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=store.directory()):
-        return f"{len(store.files())} files in {store.directory()}"
+        return str(store.directory())
 
 
 @headrace.jit
@@ -53,16 +58,22 @@ def _tanh(x):  # type: ignore[no-untyped-def]
 def _trial() -> str:
     """A kernel that needs libdevice, and so NVRTC, as well as the assembler."""
     x = np.linspace(-2, 2, 32, dtype=np.float32)
-    array = DeviceArray.of(x) if cuda.is_available() else x.copy()
+    array = DeviceArray.of(x) if devices.is_available() else x.copy()
     kernel = _tanh[(1,)](array)
     if not np.allclose(array.numpy() if isinstance(array, DeviceArray) else array, np.tanh(x), atol=1e-6):
         raise HeadraceError("a small kernel gave a wrong result")
     host = "in the interpreter" if knobs.runtime.interpret else "in the simulator"
-    where = "on the GPU" if cuda.is_available() else host
+    where = "on the GPU" if devices.is_available() else host
     return f"compiled for {kernel.target.name} ({kernel.n_regs} registers), and right {where}"
 
 
-_CHECKS: dict[str, Callable[[], str]] = {"ptxas": _assembler, "GPU": _gpus, "cache": _cache, "trial": _trial}
+_CHECKS: dict[str, Callable[[], str]] = {
+    "GPU": _gpus,
+    "ptxas": _assembler,
+    "AMD": _amd_assembler,
+    "cache": _cache,
+    "trial": _trial,
+}
 
 
 def main() -> int:

@@ -1,63 +1,94 @@
-"""`headrace explain`: run a program, then report on each kernel that it compiled."""
+"""`headrace explain`: run a program, then report on each kernel that it used."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from rich.console import Console
 
+from headrace import knobs
 from headrace.cli import run
-from headrace.explain import Explanation, Report
+from headrace.explain import Explanation, Failure, Report
+from headrace.explain.explanation import PLAIN_WIDTH
+from headrace.explain.report import settings_of
 from headrace.ir import HeadraceError
-from headrace.runtime import kernel, knobs
-from headrace.targets import Target, target_named
+from headrace.runtime.kernels import recording
+from headrace.runtime.kernels.build import Build
+from headrace.runtime.kernels.kernel import CompiledKernel
+from headrace.targets import target_named
+
+_INTERRUPTED = 130
 
 
-def main(program: list[str], html: Path | None, json: bool, target: str | None) -> int:
+def main(
+    script: list[str],
+    module: list[str] | None,
+    html: Path | None,
+    json: bool,
+    target: str | None,
+    kernel: str,
+    dry_run: bool,
+) -> int:
+    program = ["-m", *module, *script] if module else script[script[:1] == ["--"] :]
     if not program:
         raise HeadraceError("explain needs a program to run: headrace explain script.py [argument ...]")
+    if not module and not os.path.exists(program[0]):
+        raise HeadraceError(f"there is no file {program[0]!r}")
+    page = html and html.absolute()  # the program may change folder
+    if page and not page.parent.is_dir():
+        raise HeadraceError(f"cannot write {html}: there is no folder {page.parent}")
     if target:
         knobs.runtime.target = target
-    made = kernel.made = list[kernel.CompiledKernel]()
-    try:
-        with contextlib.redirect_stdout(sys.stderr) if json else contextlib.nullcontext():
-            status = run.main(program)
-    except SystemExit as ending:
-        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
-        if isinstance(ending.code, str):
-            print(ending.code, file=sys.stderr)
-    finally:
-        kernel.made = None
 
-    kernels: dict[str, kernel.CompiledKernel] = {}
-    for each in made:
-        if not each.is_twin:
-            kernels.setdefault(each.hash, each)
-    chip = target_named(target) if target else None
-    explanation = Explanation(report for each in kernels.values() for report in _reports(each, chip))
+    with recording.started(dry_run) as used, contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
+        status = _run(program)
+    chosen = [each for each in used.kernels.values() if fnmatchcase(each.src.name, kernel)]
+    explanation = _explain(chosen, target)
+
     if json:
         print(explanation.json())
-    elif explanation.reports and not html:
-        Console(highlight=False).print(explanation)
-    if not kernels:
-        print("headrace explain: the program compiled no kernel", file=sys.stderr)
-    elif html:
+    if not chosen:
+        names = ", ".join(dict.fromkeys(each.src.name for each in used.kernels.values()))
+        reason = f"no kernel is named {kernel!r}; there are {names}" if names else "the program used no kernel"
+        print(f"headrace explain: {reason}", file=sys.stderr)
+    elif page:
         try:
-            html.write_text(explanation.html(), encoding="utf-8")
+            page.write_text(explanation.html(), encoding="utf-8")
         except OSError as error:
             raise HeadraceError(f"cannot write the page: {error}") from None
         print(f"Wrote {html}", file=sys.stderr)
+    elif not json:
+        Console(highlight=False, width=None if sys.stdout.isatty() else PLAIN_WIDTH).print(explanation)
     return status
 
 
-def _reports(compiled: kernel.CompiledKernel, chip: Target | None) -> list[Report]:
-    """A kernel that ran on a GPU of another kind is compiled again, for `chip`."""
-    if chip and compiled.target.name != chip.name:
-        compiled = kernel.CompiledKernel(compiled.src, chip, compiled.options)
+def _run(program: list[str]) -> int:
+    """Its exit status. However it ends, what it has compiled so far is explained."""
     try:
-        return compiled.explain().reports
-    except HeadraceError as error:  # Such as a configuration that an autotuner passed over.
-        print(f"headrace explain: {compiled.src.name} does not compile: {error}", file=sys.stderr)
-        return []
+        return run.main(program)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except SystemExit as ending:
+        if ending.code is None or isinstance(ending.code, int):
+            return ending.code or 0
+        print(ending.code, file=sys.stderr)
+        return 1
+
+
+def _explain(kernels: Iterable[CompiledKernel], target: str | None) -> Explanation:
+    reports: list[Report] = []
+    failures = []
+    for kernel in kernels:
+        if target and kernel.target.name != target:  # it ran on a GPU of another kind
+            kernel = CompiledKernel(Build(kernel.src, target_named(target), kernel.options))
+        try:
+            reports += kernel._reports()
+        except HeadraceError as error:
+            settings = settings_of(kernel.src._constants_by_name(), kernel.options)
+            failures.append(Failure(kernel.src.name, kernel.target.name, settings, str(error)))
+    return Explanation(reports, failures)

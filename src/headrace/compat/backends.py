@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.runtime import store
+from headrace import store
 from headrace.runtime.driver import Driver
-from headrace.runtime.kernel import GPUTarget
+from headrace.runtime.kernels.target import GPUTarget
 from headrace.runtime.options import LaunchOptions
 
 DriverBase = GPUDriver = CudaDriver = Driver
@@ -26,7 +26,7 @@ class BaseBackend:
         return target.backend in ("cuda", "hip", "cpu")
 
     def hash(self) -> str:
-        return store.key(store.fingerprint(), self.target)
+        return store.key(self.target)
 
     def parse_options(self, options: Mapping[str, Any]) -> LaunchOptions:
         return LaunchOptions.parse(options, strict=False)

@@ -8,7 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from headrace.runtime import knobs, store
+from headrace import knobs, store
 
 
 class CacheManager(ABC):

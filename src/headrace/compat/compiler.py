@@ -3,8 +3,11 @@
 from headrace.compat.backends import BaseBackend
 from headrace.runtime import driver
 from headrace.runtime.errors import CompilationError
-from headrace.runtime.kernel import CompiledKernel, GPUTarget, LazyDict, compile
-from headrace.runtime.source import ASTSource
+from headrace.runtime.kernels.ahead import compile
+from headrace.runtime.kernels.kernel import CompiledKernel
+from headrace.runtime.kernels.source import ASTSource
+from headrace.runtime.kernels.target import GPUTarget
+from headrace.runtime.launch.hooks import LazyDict
 
 __all__ = ["ASTSource", "CompilationError", "CompiledKernel", "LazyDict", "compile", "make_backend", "max_shared_mem"]
 

@@ -29,15 +29,14 @@ MODULES = {
     "headrace.compiler.compiler": "headrace.compat.compiler",
     "headrace.compiler.errors": "headrace.runtime.errors",
     "headrace.errors": "headrace.runtime.errors",
-    "headrace.knobs": "headrace.runtime.knobs",
     "headrace.profiler": "headrace.compat.profiler",
     "headrace.profiler.viewer": "headrace.compat.profiler.viewer",
-    "headrace.runtime._allocation": "headrace.runtime.scratch",
+    "headrace.runtime._allocation": "headrace.runtime.launch.scratch",
     "headrace.runtime.cache": "headrace.compat.cache",
     "headrace.runtime.interpreter": "headrace.compat.interpreter",
-    "headrace.testing": "headrace.runtime.testing",
+    "headrace.testing": "headrace.compat.testing",
     "headrace.tools": "headrace.compat.tools",
-    "headrace.tools.tensor_descriptor": "headrace.runtime.descriptor",
+    "headrace.tools.tensor_descriptor": "headrace.runtime.arguments.descriptor",
 }
 
 
@@ -46,7 +45,7 @@ def _from(module: str, names: str) -> dict[str, str]:
 
 
 _KERNELS = {
-    **_from("runtime.arrays", "MockTensor TensorWrapper reinterpret"),
+    **_from("runtime.arguments.arrays", "MockTensor TensorWrapper reinterpret"),
     **_from("runtime.autotuner", "Config autotune heuristics"),
     **_from("runtime.errors", "InterpreterError OutOfResources"),
     **_from("runtime.jit", "JITFunction KernelInterface"),
@@ -55,17 +54,18 @@ NAMES = {
     "headrace": {
         **_KERNELS,
         **_from("language.core", "must_use_result"),
-        **_from("runtime.background", "AsyncCompileMode FutureKernel"),
+        **_from("runtime.kernels.background", "AsyncCompileMode FutureKernel"),
         **_from("runtime.errors", "CompilationError TritonError"),
         **_from("runtime.jit", "cdiv constexpr_function jit next_power_of_2"),
-        **_from("runtime.kernel", "compile"),
-        **_from("runtime.scratch", "set_allocator"),
+        **_from("runtime.kernels.ahead", "compile"),
+        **_from("runtime.launch.scratch", "set_allocator"),
     },
     "headrace.backends": _from("compat.backends", "Backend BaseBackend DriverBase backends"),
     "headrace.backends.nvidia": {},
     "headrace.compiler": _from(
         "compat.compiler", "ASTSource CompilationError CompiledKernel LazyDict compile make_backend max_shared_mem"
     ),
+    "headrace.knobs": _from("compat.toolchain", "nvidia"),
     "headrace.runtime": {**_KERNELS, **_from("runtime.autotuner", "Autotuner Heuristics")},
 }
 
@@ -74,10 +74,10 @@ class _Package(ModuleType):
     """A package whose borrowed names and submodules appear when they are asked for."""
 
     def __getattr__(self, name: str) -> Any:
-        path = f"{self.__name__}.{name}"
+        path, folders = f"{self.__name__}.{name}", vars(self).get("__path__", [])
         if home := NAMES[self.__name__].get(name):
             value = getattr(import_module(home), name)
-        elif path in MODULES or (not name.startswith("_") and PathFinder.find_spec(path, self.__path__)):
+        elif path in MODULES or (not name.startswith("_") and PathFinder.find_spec(path, folders)):
             value = import_module(path)
         else:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from headrace import ir
 from headrace.backends.binary import Binary
@@ -82,40 +82,36 @@ def _access(op: ir.Access, line: Line | None, topic: str) -> Iterator[Note]:
         scattered = vector.run * element.itemsize < _SECTOR
         yield Note(
             line,
-            "missed",
-            "coalescing",
+            "slow",
+            "uncoalesced",
             f"a warp's access is known to use only {used} of each {_SECTOR} bytes that memory moves",
             "give one axis a stride of 1, known at compile time" if scattered else None,
         )
+
+
+def decisions(remarks: Iterable[ir.Remark], kernel: ir.Kernel) -> Iterator[Note]:
+    """The passes' remarks, less those about the width of accesses that a later pass has handed to the copy engine."""
+    by_threads = {Line.of(op.location) for op in kernel.find(ir.Access)}
+    for remark in remarks:
+        line = Line.of(remark.location)
+        if remark.topic != "16-byte access" or line in by_threads:
+            yield Note(line, remark.outcome, remark.topic, remark.message, remark.hint)
 
 
 def bank_conflicts(sweeps: Iterable[Sweep], target: Target) -> Iterator[Note]:
     for location, steps, width in sweeps:
         together = min(target.bank_bytes // max(width, 4), target.lanes)  # the lanes that are served at once
         if (count := ways(steps[: log2(together)], target.bank_bytes)) > 1:
-            message = f"a {count}-way bank conflict, at {counted(width, 'byte')} a thread"
-            yield Note(Line.of(location), "missed", "conflict-free shared access", message)
+            message = f"{count}-way, in shared memory, at {counted(width, 'byte')} a thread"
+            yield Note(Line.of(location), "slow", "bank conflict", message)
 
 
 def from_assembler(binary: Binary | None, line: Line | None) -> Iterator[Note]:
     if binary and binary.spill_bytes:
-        message = f"the assembler spills {binary.spill_bytes} bytes a thread to memory"
-        yield Note(line, "missed", "room in registers", message, "use smaller blocks, or more warps")
+        message = f"{binary.spill_bytes:,} bytes a thread go from registers to memory"
+        yield Note(line, "slow", "spills", message, "use smaller blocks, or more warps")
     for text in binary.notes if binary else ():
-        yield Note(line, "missed", "clean assembly", text)
-
-
-def plain_loops(source: ir.Kernel, notes: Sequence[Note]) -> list[Note]:
-    """A note for each innermost loop that loads tiles, if no decision speaks of it or of what runs ahead in it."""
-    told = {note.line for note in notes if note.topic in ("pipelining", "prefetch")}
-    found = []
-    for loop in source.body.walk():
-        if isinstance(loop, ir.For | ir.While) and is_innermost(loop):
-            loads = [op for op in loop.body.walk() if isinstance(op, ir.Load | ir.LoadBox) and op.result.shape]
-            if loads and told.isdisjoint(Line.of(op.location) for op in (loop, *loads)):
-                hint = "write it with `for`" if isinstance(loop, ir.While) else "give it a num_stages of 2 or more"
-                found.append(Note(Line.of(loop.location), "missed", "pipelining", "it runs as it is written", hint))
-    return found
+        yield Note(line, "slow", "assembler", text)
 
 
 def is_innermost(loop: ir.For | ir.While) -> bool:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
-from headrace.explain.picture import draw
-from headrace.explain.report import Check, Line, Listing, Note, Report, Resource, counted
+from headrace.explain.picture import colour, draw, draw_memory
+from headrace.explain.report import Check, Failure, Line, Listing, Note, Report, Resource, counted, listed
 
 _STYLE = """
 .hr{--paper:#fff;--ink:#1f2328;--faint:#59636e;--band:#f3f5f7;--rule:#d8dee4;
-  --became:#0b5cad;--done:#1a6f35;--missed:#8a5300;
+  --became:#0b5cad;--done:#1a6f35;--missed:#8a5300;--slow:#b42318;
   background:var(--paper);color:var(--ink);font:15px/1.45 system-ui,sans-serif;padding:8px 20px 24px;text-align:left}
 @media(prefers-color-scheme:dark){.hr{--paper:#14181d;--ink:#e6edf3;--faint:#9da7b3;--band:#1e242b;--rule:#363e47;
-  --became:#79b8ff;--done:#6fd08c;--missed:#f0b84d}}
+  --became:#79b8ff;--done:#6fd08c;--missed:#f0b84d;--slow:#ff8f85}}
 .hr section,.hr nav{max-width:1000px;margin:0 auto 32px;overflow-wrap:anywhere}
 .hr h2{font-size:22px;margin:20px 0 2px;color:inherit}
 .hr h3{font-size:16px;margin:26px 0 8px;padding-bottom:4px;border-bottom:1px solid var(--rule);color:inherit}
@@ -25,59 +25,82 @@ _STYLE = """
 .hr .note{margin:2px 0 2px 64px;padding:1px 9px;border-left:3px solid;background:var(--paper);font-size:13.5px}
 .hr .note>span{color:var(--ink)}
 .hr .became{color:var(--became)}.hr .done{color:var(--done)}.hr .missed{color:var(--missed)}
-.hr .wide{overflow-x:auto}
+.hr .slow{color:var(--slow)}.hr .summary{margin-top:12px}.hr .summary .note{margin-left:0}
+.hr pre{overflow-x:auto;background:var(--band);color:inherit;border-radius:6px;padding:10px;font-size:13px}
+.hr .wide{overflow-x:auto}.hr summary{cursor:pointer;margin:6px 0}
+.hr .key{display:inline-block;width:11px;height:11px;border-radius:2px;margin-right:7px}
 .hr .meter{height:10px;border-radius:5px;background:var(--rule);margin:4px 0 6px;overflow:hidden}
 .hr .meter>div{height:100%;background:var(--became)}
 .hr table{border-collapse:collapse;margin-bottom:18px;font-size:14px;color:inherit}
 .hr td{padding:1px 14px 1px 0;text-align:left;vertical-align:top}
 .hr td:first-child{text-align:right;min-width:64px;white-space:nowrap;font-variant-numeric:tabular-nums}
 """
-_VERDICTS = {"assumed": "assumed", "failed": "a launch failed", "refused": "compiled without"}
+_LEGEND = "Numbers are iterations. Thin bars are waits. Teams are drawn as far apart as their rings allow."
+_ESTIMATE = "The lines' shares are an estimate: the tiles of data that are live where there are most."
+_GUARDS = "Each launch checks these. If one fails, a variant that does not rely on it is compiled and run."
 
 
-def fragment(reports: Sequence[Report]) -> str:
+def fragment(reports: Sequence[Report], failures: Sequence[Failure]) -> str:
     """For a notebook: the styles touch nothing outside it."""
-    entries = (f'<li><a href="#kernel{i}">{escape(r.title)}</a> {_settings(r)}</li>' for i, r in enumerate(reports))
-    contents = f"<nav><h2>Kernels</h2><ol>{''.join(entries)}</ol></nav>" if len(reports) > 1 else ""
-    sections = "".join(f'<section id="kernel{i}">{_report(report)}</section>' for i, report in enumerate(reports))
+    kernels: list[Report | Failure] = [*failures, *reports]
+    entries = (f'<li><a href="#kernel{i}">{escape(k.title)}</a> {_settings(k)}</li>' for i, k in enumerate(kernels))
+    contents = f"<nav><h2>Kernels</h2><ol>{''.join(entries)}</ol></nav>" if len(kernels) > 1 else ""
+    sections = "".join(f'<section id="kernel{i}">{_section(kernel)}</section>' for i, kernel in enumerate(kernels))
     return f'<style>{_STYLE}</style><div class="hr">{contents}{sections or "<p>No kernel was compiled.</p>"}</div>'
 
 
-def document(reports: Sequence[Report]) -> str:
-    title = escape(", ".join(dict.fromkeys(report.name for report in reports)) or "No kernels")
+def document(reports: Sequence[Report], failures: Sequence[Failure]) -> str:
+    names = dict.fromkeys([failure.name for failure in failures] + [report.name for report in reports])
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
-        f'<meta name="color-scheme" content="light dark"><title>{title} - Headrace</title>'
+        '<meta name="color-scheme" content="light dark">'
+        f"<title>{escape(', '.join(names) or 'No kernels')} - Headrace</title>"
         "<style>body{margin:0}.hr{min-height:100vh;box-sizing:border-box}</style>"
-        f"</head><body>{fragment(reports)}</body></html>\n"
+        f"</head><body>{fragment(reports, failures)}</body></html>\n"
     )
 
 
-def _settings(report: Report) -> str:
-    return _faint(", ".join(f"{name}={value}" for name, value in report.settings.items()))
+def _settings(kernel: Report | Failure) -> str:
+    return _faint(listed(kernel.settings))
 
 
 def _faint(text: object) -> str:
     return f'<span class="faint">{escape(str(text))}</span>' if text else ""
 
 
-def _report(report: Report) -> str:
-    listed = {Line(each.start.file, each.start.number + i) for each in report.listings for i in range(len(each.lines))}
-    parts = [f"<h2>{escape(report.title)}</h2><p>{_settings(report)}</p><h3>Source</h3>"]
-    parts += [_listing(listing, report) for listing in report.listings]
-    parts += [_note(note, note.line) for note in report.notes if note.line not in listed]
+def _section(kernel: Report | Failure) -> str:
+    body = f"<pre>{escape(kernel.message)}</pre>" if isinstance(kernel, Failure) else "\n".join(_report(kernel))
+    return f"<h2>{escape(kernel.title)}</h2><p>{_settings(kernel)}</p>{body}"
+
+
+def _report(report: Report) -> Iterator[str]:
+    shown = {Line(each.start.file, each.start.number + i) for each in report.listings for i in range(len(each.lines))}
+    yield f'<div class="summary">{"".join(_summary(report))}</div><h3>Source</h3>'
+    yield from (_listing(listing, report) for listing in report.listings)
+    yield from (_note(note, note.line) for note in report.notes if note.line not in shown)
     for pipeline in report.pipelines:
-        legend = "Numbers are iterations. Thin bars are waits. Teams are drawn as far apart as their rings allow."
-        parts.append(f"<h3>The loop at {escape(str(pipeline.line))}</h3><p>{_faint(legend)}</p>")
-        parts.append(f'<div class="wide">{draw(pipeline)}</div>')
+        yield f"<h3>The loop at {escape(str(pipeline.line))}</h3><p>{_faint(_LEGEND)}</p>"
+        yield f'<div class="wide">{draw(pipeline)}</div>'
+    yield "<h3>Resources</h3>"
+    yield from map(_resource, report.resources)
     spills = "" if report.spill_bytes is None else f"; {counted(report.spill_bytes, 'byte')} spilled"
-    parts += ["<h3>Resources</h3>", *map(_resource, report.resources)]
-    parts.append(f"<p><b>occupancy</b> {escape(report.occupancy)}{spills}</p>")
+    yield f"<p><b>occupancy</b> {escape(report.occupancy)}{spills}</p>"
     if report.guards:
-        legend = "Each launch checks these. If one fails, a variant that does not rely on it is compiled and run."
-        parts += [f"<h3>Guards</h3><p>{_faint(legend)}</p>", _table(map(_guard, report.guards))]
-    return "\n".join(parts)
+        assumed = [guard for guard in report.guards if guard.state == "assumed"]
+        yield f"<h3>Guards</h3><p>{_faint(_GUARDS)}</p>"
+        yield _table(_guard(guard) for guard in report.guards if guard not in assumed)
+        if assumed:
+            heading = f"<summary>{counted(len(assumed), 'condition')} that no launch has failed</summary>"
+            yield f"<details>{heading}{_table(map(_guard, assumed))}</details>"
+
+
+def _summary(report: Report) -> Iterator[str]:
+    """What most readers have come for."""
+    yield from (_note(note, note.line) for note in report.loops)
+    for resource in report.resources:
+        most = next((f", most of all for {share.line}" for share in resource.shares if share.line), "")
+        yield _note(Note(None, "became", resource.name, resource.summary + most))
 
 
 def _listing(listing: Listing, report: Report) -> str:
@@ -89,25 +112,36 @@ def _listing(listing: Listing, report: Report) -> str:
 
 
 def _note(note: Note, where: Line | None = None) -> str:
-    hint = f" <i>Try: {escape(note.hint)}.</i>" if note.hint else ""
+    hint = f" <i>Hint: {escape(note.hint)}.</i>" if note.hint else ""
     words = f"<span>{escape(note.message)}.{hint} {_faint(where)}</span>"
     return f'<div class="note {note.outcome}"><b>{escape(note.heading)}</b> {words}</div>'
 
 
 def _table(rows: Iterable[Sequence[str]]) -> str:
-    return "<table>" + "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows) + "</table>"
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return f"<table>{body}</table>" if body else ""
 
 
 def _resource(resource: Resource) -> str:
-    percent = min(100 * (resource.used or 0) / resource.limit, 100)
-    remark = _faint(f"({resource.remark})" if resource.remark else "")
-    return (
-        f"<p><b>{escape(resource.name)}</b> {escape(resource.summary)} {remark}</p>"
-        f'<div class="meter"><div style="width:{percent:.1f}%"></div></div>'
-        + _table((f"{share.amount:,}", escape(share.what), _faint(share.line)) for share in resource.shares)
+    remarks = [f"{remark[0].upper()}{remark[1:]}." for remark in resource.remarks]
+    remarks += [_ESTIMATE] * (resource.name == "registers" and bool(resource.shares))
+    if mapped := any(share.start is not None for share in resource.shares):
+        gauge = f'<div class="wide">{draw_memory(resource)}</div>'
+    else:
+        percent = min(100 * (resource.used or 0) / resource.limit, 100)
+        gauge = f'<div class="meter"><div style="width:{percent:.1f}%"></div></div>'
+    rows = (
+        (f"{share.amount:,}", _key(i) * mapped + escape(share.description), _faint(share.line))
+        for i, share in enumerate(resource.shares)
     )
+    heading = f"<p><b>{escape(resource.name)}</b> {escape(resource.summary)}. {_faint(' '.join(remarks))}</p>"
+    return heading + gauge + _table(rows)
+
+
+def _key(index: int) -> str:
+    return f'<span class="key" style="background:{colour(index)}"></span>'
 
 
 def _guard(check: Check) -> tuple[str, str]:
     style = "faint" if check.state == "assumed" else "missed"
-    return f'<span class="{style}">{_VERDICTS[check.state]}</span>', f"<code>{escape(check.condition)}</code>"
+    return f'<span class="{style}">{check.verdict}</span>', f"<code>{escape(check.condition)}</code>"

@@ -1,4 +1,4 @@
-"""A pipeline as SVG: time runs to the right, and each iteration keeps one colour through every step and slot."""
+"""Pictures, as SVG: of a pipeline, and of shared memory."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from html import escape
 from itertools import groupby
 
-from headrace.explain.report import Pipeline, Ring, Step
+from headrace.explain.report import Pipeline, Resource, Ring, Step
 
 _LEFT, _TRIP, _ROW, _MARGIN = 320, 62, 22, 12
+_MAP = 960  # the width that stands for all of a memory
 _HUES = 212, 28, 150, 335, 262, 50, 185, 0
 _STYLE = (
     ".hr-picture{--paper:#fff;--ink:#1f2328;--faint:#59636e;--band:#f3f5f7;--light:82%;font:12px system-ui,sans-serif}"
@@ -16,13 +17,14 @@ _STYLE = (
     ".hr-picture{--paper:#14181d;--ink:#e6edf3;--faint:#9da7b3;--band:#1e242b;--light:29%}}"
     ".hr-picture text{fill:var(--ink);dominant-baseline:central}"
     ".hr-picture .faint{fill:var(--faint)}.hr-picture .head{font-weight:600}.hr-picture .mid{text-anchor:middle}"
+    ".hr-picture .end{text-anchor:end}.hr-picture .dark{fill:#14181d}"
     ".hr-picture .paper{fill:var(--paper)}.hr-picture .band{fill:var(--band)}"
     + "".join(f".hr-picture .i{i}{{fill:hsl({hue} 65% var(--light))}}" for i, hue in enumerate(_HUES))
 )
 
 
 def draw(pipeline: Pipeline) -> str:
-    """A whole SVG document, which can also stand inside a page."""
+    """Time runs to the right, and each iteration keeps one colour through every step and slot."""
     trips, y = max(pipeline.stages + 4, 8), _MARGIN
     shapes = [_label(y, "trip", "faint", _LEFT - 34)]
     shapes += [_label(y, str(trip), "faint mid", _x(trip + 0.5)) for trip in range(trips)]
@@ -34,10 +36,40 @@ def draw(pipeline: Pipeline) -> str:
         shapes.append(_heading(y := y + _ROW, f"ring of {_named(ring)}", trips))
         for slot in range(ring.slots):
             shapes += _slot(y := y + _ROW, ring, slot, trips)
-    width, height = _x(trips) + _MARGIN, y + _ROW + _MARGIN
+    return _document(f"The pipeline of the loop at {pipeline.line}", _x(trips) + _MARGIN, y + _ROW + _MARGIN, shapes)
+
+
+def draw_memory(resource: Resource) -> str:
+    """Addresses run to the right, up to the chip's limit. Buffers that take turns lie one under another."""
+    scale, shapes = _MAP / resource.limit, []
+    lanes: list[list[range]] = []
+    for i, share in enumerate(resource.shares):
+        span = range(share.start or 0, (share.start or 0) + share.amount)
+        free = (lane for lane in lanes if all(span.start >= other.stop or other.start >= span.stop for other in lane))
+        if (lane := next(free, None)) is None:
+            lanes.append(lane := [])
+        lane.append(span)
+        x, y, width = span.start * scale, lanes.index(lane) * _ROW, max(share.amount * scale - 1, 1)
+        box = f'x="{x:.1f}" y="{y + 1}" width="{width:.1f}" height="{_ROW - 2}" rx="2" fill="{colour(i)}"'
+        shapes.append(f"<rect {box}><title>{escape(share.what)}</title></rect>")
+        if share.line and width > 60:
+            shapes.append(_label(y, f"line {share.line.number}", "mid dark", x + width / 2))
+    bottom = len(lanes) * _ROW
+    axis = [_label(bottom, "0", "faint", 0), _label(bottom, f"{resource.limit:,}", "faint end", _MAP)]
+    band = f'<rect class="band" width="{_MAP}" height="{bottom}" rx="3"/>'
+    return _document(f"A map of {resource.name}", _MAP, bottom + _ROW, [band, *shapes, *axis])
+
+
+def colour(index: int) -> str:
+    """Of a buffer in the map, on light paper and on dark."""
+    return f"hsl({_HUES[index % len(_HUES)]} 65% 70%)"
+
+
+def _document(title: str, width: float, height: float, shapes: list[str]) -> str:
+    """It can also stand inside a page."""
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" class="hr-picture" role="img" width="{width:g}" height="{height}" '
-        f'viewBox="0 0 {width:g} {height}"><title>The pipeline of the loop at {escape(str(pipeline.line))}</title>'
+        f'viewBox="0 0 {width:g} {height}"><title>{escape(title)}</title>'
         f'<style>{_STYLE}</style><rect class="paper" width="100%" height="100%" rx="6"/>\n'
         + "\n".join(shapes)
         + "\n</svg>\n"

@@ -49,9 +49,8 @@ def pipelines_in(scheduled: ir.Kernel, finished: ir.Kernel, target: Target) -> t
 
 
 def _warps_of(team: ir.Team) -> str:
-    return (
-        f"warp {team.first_warp}" if team.warps == 1 else f"warps {team.first_warp}-{team.first_warp + team.warps - 1}"
-    )
+    first, last = team.first_warp, team.first_warp + team.warps - 1
+    return f"warp {first}" if first == last else f"warps {first}-{last}"
 
 
 def _pipeline(location: ir.Location | None, parts: list[_Part], pending: list[int], target: Target) -> Pipeline:
@@ -70,19 +69,17 @@ def _pipeline(location: ir.Location | None, parts: list[_Part], pending: list[in
         if pending and (dots := [step for step in steps if (step.team, step.kind) == (part.team, "dot")]):
             left = ", then ".join(str(count) for count, _ in groupby(pending))
             steps.append(Step(part.team, dots[-1].stage, "wait", f"dots in flight after its waits: {left}", None))
-    alike: dict[tuple[int, int, int], list[str]] = defaultdict(list)
+    alike: dict[tuple[int, int, int], list[ir.Value]] = defaultdict(list)
     for ring, used in stages.items():
-        alike[_slots(ring), min(used), max(used)].append(_ring_name(ring))
-    return Pipeline(Line.of(location), tuple(steps), tuple(Ring(tuple(names), *key) for key, names in alike.items()))
+        alike[_slots(ring), min(used), max(used)].append(ring)
+    rings = (Ring(tuple(map(_ring_name, each)), *key, sum(map(_slot_bytes, each))) for key, each in alike.items())
+    return Pipeline(Line.of(location), tuple(steps), tuple(rings))
 
 
 def _continues(last: Step, step: Step) -> bool:
     """Whether a step is more of the same: a run of arithmetic, or of equal waits, is drawn as one."""
-    return step.kind in ("arithmetic", "wait") and (last.team, last.stage, last.label) == (
-        step.team,
-        step.stage,
-        step.label,
-    )
+    alike = (last.team, last.stage, last.label) == (step.team, step.stage, step.label)
+    return alike and step.kind in ("arithmetic", "wait")
 
 
 def _ring_name(ring: ir.Value) -> str:
@@ -91,6 +88,11 @@ def _ring_name(ring: ir.Value) -> str:
 
 def _slots(buffer: ir.Value) -> int:
     return getattr(buffer.type, "slots", None) or 1
+
+
+def _slot_bytes(ring: ir.Value) -> int:
+    """Zero for tensor memory."""
+    return ring.type.slot_bytes if isinstance(ring.type, ir.Buffer) else 0
 
 
 def _rings_used_by(op: ir.Op) -> list[ir.Value]:
@@ -136,11 +138,10 @@ def _describe(op: ir.Op, target: Target) -> tuple[Kind, str] | None:
             return "store", "write shared memory"
         case ir.ReadShared() | ir.ReadTensor():
             return "load", f"read {'shared' if isinstance(op, ir.ReadShared) else 'tensor'} memory"
+        case ir.WaitCopies(pending=0):
+            return "wait", "wait for all copies"
         case ir.WaitCopies():
-            return (
-                "wait",
-                f"wait for copies, leaving {counted(op.pending, 'group')}" if op.pending else "wait for all copies",
-            )
+            return "wait", f"wait for copies, leaving {counted(op.pending, 'group')}"
         case ir.WaitSignal():
             return "wait", "wait for a slot"
         case ir.Release():

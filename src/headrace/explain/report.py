@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from headrace.ir import Location
+from headrace.targets import Options
+
+FORMAT = 1
+"""Of the JSON form. Fields and values may be added; any other change to these records needs a new number."""
 
 
 @dataclass(frozen=True, order=True)
@@ -21,12 +26,15 @@ class Line:
         return f"{self.file.rpartition('/')[2]}:{self.number}"
 
 
+NOWHERE = Line("", 0)  # sorts first
+
+
 @dataclass(frozen=True)
 class Note:
-    """What a line became, a decision that was made for it, or an opportunity that was missed."""
+    """What a line became, a decision that was made for it, an opportunity that was missed, or what is slow there."""
 
     line: Line | None
-    outcome: Literal["became", "done", "missed"]
+    outcome: Literal["became", "done", "missed", "slow"]
     topic: str
     message: str
     hint: str | None = None
@@ -64,6 +72,7 @@ class Ring:
     slots: int
     filled: int
     freed: int
+    slot_bytes: int  # of shared memory, for one slot of all the contents
 
 
 @dataclass(frozen=True)
@@ -81,21 +90,31 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Share:
+    """`start` is its address, if it has one. `reused` is how much of it lies where a share before it also does."""
+
     amount: int
     what: str
     line: Line | None
+    start: int | None = None
+    reused: int = 0
+
+    @property
+    def description(self) -> str:
+        if not self.reused:
+            return self.what
+        return f"{self.what}; {'all' if self.reused == self.amount else f'{self.reused:,}'} of it reuses the above"
 
 
 @dataclass(frozen=True)
 class Resource:
-    """`used` is None if only the assembler could say, and there is none. Shares that take turns add up to more."""
+    """`used` is None if only the assembler could say, and there is none. The largest share comes first."""
 
     name: str
     unit: str
     used: int | None
     limit: int
     shares: tuple[Share, ...]
-    remark: str = ""
+    remarks: tuple[str, ...] = ()
 
     @property
     def summary(self) -> str:
@@ -108,6 +127,10 @@ class Check:
 
     condition: str
     state: Literal["assumed", "failed", "refused"]
+
+    @property
+    def verdict(self) -> str:
+        return {"assumed": "assumed", "failed": "a launch failed", "refused": "compiled without"}[self.state]
 
 
 @dataclass(frozen=True)
@@ -138,8 +161,42 @@ class Report:
         blocks = counted(self.resident_blocks, "block")
         return f"{blocks} of {counted(self.warps, 'warp')} on a multiprocessor, limited by {self.limited_by}"
 
+    @property
+    def loops(self) -> list[Note]:
+        """For each loop that loads tiles, whether it was pipelined."""
+        return sorted(
+            (note for note in self.notes if note.topic == "pipelining"), key=lambda note: note.line or NOWHERE
+        )
+
     def notes_at(self, line: Line | None) -> list[Note]:
         return [note for note in self.notes if note.line == line]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A kernel that does not compile."""
+
+    name: str
+    target: str
+    settings: dict[str, str]
+    message: str
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} does not compile for {self.target}"
+
+
+def settings_of(constants: Mapping[str, object], options: Options) -> dict[str, str]:
+    """The constants, the two options that everybody sets, and any other hint that is not at its default."""
+    usual = vars(Options())
+    changed = {name: getattr(options, name) for name, value in usual.items() if getattr(options, name) != value}
+    settings = {**constants, "num_warps": options.num_warps, "num_stages": options.num_stages}
+    settings |= {name: value for name, value in changed.items() if name not in settings}
+    return {name: getattr(value, "__name__", None) or str(value) for name, value in settings.items()}
+
+
+def listed(settings: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,130 +1,81 @@
-"""What a kernel takes of a multiprocessor, and which lines take it."""
+"""The memory that a kernel takes of a multiprocessor, which lines take it, and how many blocks then fit."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from headrace import ir
 from headrace.backends.binary import Binary
 from headrace.explain.notes import spelled
-from headrace.explain.report import Line, Resource, Share
+from headrace.explain.report import Line, Pipeline, Resource, Share, counted
 from headrace.ir.plan import LaunchPlan
 from headrace.lower.kernel import Lowered
 from headrace.targets import Target
 
 _REGISTER_GRAIN, _SCHEDULERS = 8, 4
-_VIEWS = ir.Broadcast, ir.Reshape, ir.Permute, ir.Copy, ir.Bitcast  # other names for the same registers
+_SHARED = "shared memory"
 
 
-def resources_of(kernel: ir.Kernel, lowered: Lowered, target: Target, binary: Binary | None) -> tuple[Resource, ...]:
+@dataclass(frozen=True)
+class Occupancy:
+    blocks: int  # that a multiprocessor holds
+    limits: tuple[str, ...]  # what keeps out another
+
+    @classmethod
+    def of(cls, plan: LaunchPlan, target: Target, binary: Binary | None) -> Occupancy:
+        warps, reserved = plan.threads // target.lanes, target.reserved_shared_bytes
+        room = {"warps": target.resident_warps // warps, "the number of blocks": target.resident_blocks}
+        if plan.shared_bytes:
+            room = {_SHARED: (target.shared_bytes + reserved) // (plan.shared_bytes + reserved), **room}
+        if binary:
+            each = max(-(-binary.registers // _REGISTER_GRAIN), 1) * _REGISTER_GRAIN * target.lanes
+            room["registers"] = target.registers // _SCHEDULERS // each * _SCHEDULERS // warps
+        most = min(room.values())
+        if 0 < plan.resident < most:
+            return cls(plan.resident, ("the size of its persistent grid",))
+        return cls(most, tuple(name for name, count in room.items() if count == most))
+
+    @property
+    def limited_by(self) -> str:
+        return " and ".join(self.limits)
+
+
+def shared_memory(lowered: Lowered, target: Target, pipelines: Sequence[Pipeline], occupancy: Occupancy) -> Resource:
     # Unrolling and expanding repeat an op, and its copies mostly get the same scratch memory.
-    placed = dict.fromkeys((r.start, Share(r.size, r.purpose, Line.of(r.location))) for r in lowered.regions)
-    regions = _largest_first(share for _, share in placed)
-    reused = "some of these take turns in the same memory" * (sum(s.amount for s in regions) > lowered.shared_bytes)
-    found = [Resource("shared memory", "bytes", lowered.shared_bytes, target.shared_bytes, regions, reused)]
+    placed = dict.fromkeys(Share(r.size, r.purpose, Line.of(r.location), r.start) for r in lowered.regions)
+    remarks = [
+        f"each stage of the loop at {pipeline.line} takes {size:,} bytes"
+        for pipeline in pipelines
+        if (size := sum(ring.slot_bytes for ring in pipeline.rings if ring.filled < ring.freed))  # not those for stores
+    ]
+    if occupancy.limits == (_SHARED,):
+        more, reserved = occupancy.blocks + 1, target.reserved_shared_bytes
+        most = (target.shared_bytes + reserved) // more - reserved
+        remarks.append(f"at {most:,} bytes or fewer, a multiprocessor would hold {counted(more, 'block')}")
+    return Resource(_SHARED, "bytes", lowered.shared_bytes, target.shared_bytes, _overlaid(placed), tuple(remarks))
+
+
+def tensor_memory(kernel: ir.Kernel, target: Target) -> Iterator[Resource]:
     for reserve in kernel.find(ir.ReserveColumns):
-        buffers = _largest_first(
-            Share(
-                op.type.columns,
-                f"{op.type.slots or 1} x {spelled(op.result)} for {op.type.holds}",
-                Line.of(op.location),
-            )
-            for op in kernel.find(ir.AllocTensor)
-        )
-        found.append(Resource("tensor memory", "columns", reserve.columns, target.tensor_columns, buffers))
-    teams = kernel.find(ir.Team)
-    tiles = max((_fullest(body) for body in [team.body for team in teams] or [kernel.body]), key=_total)
-    remark = "the shares are an estimate: the tiles of data that are live where there are most"
-    if traded := [team.registers for team in teams if team.registers]:
-        used: int | None = max(traded)
-        remark = f"teams have {' and '.join(map(str, traded))} a thread; {remark}"
-    else:
-        used = binary.registers if binary else None
-    return (*found, Resource("registers", "a thread", used, target.thread_registers, tiles, remark))
+        shares = largest_first(map(_columns, kernel.find(ir.AllocTensor)))
+        yield Resource("tensor memory", "columns", reserve.columns, target.tensor_columns, shares)
 
 
-def _largest_first(shares: Iterable[Share]) -> tuple[Share, ...]:
+def _columns(op: ir.AllocTensor) -> Share:
+    what = f"{op.type.slots or 1} x {spelled(op.result)} for {op.type.holds}"
+    return Share(op.type.columns, what, Line.of(op.location))
+
+
+def largest_first(shares: Iterable[Share]) -> tuple[Share, ...]:
     return tuple(sorted(shares, key=lambda share: -share.amount))
 
 
-def _total(shares: Iterable[Share]) -> int:
-    return sum(share.amount for share in shares)
-
-
-def _fullest(body: ir.Block) -> tuple[Share, ...]:
-    """The tiles that are live between the two ops where they need the most registers. Index arithmetic is left out."""
-    spans = _Lives(body).spans
-    change: Counter[int] = Counter()
-    for value, (first, last, _) in spans.items():
-        change[first] += _registers(value)
-        change[last] -= _registers(value)
-    live = most = fullest = 0
-    for time in sorted(change):
-        if (live := live + change[time]) > most:
-            most, fullest = live, time
-    held: Counter[tuple[str, Line | None]] = Counter()
-    for value, (first, last, location) in spans.items():
-        if first <= fullest < last:
-            held[f"{value.name} {spelled(value)}".strip(), Line.of(location)] += _registers(value)
-    return _largest_first(Share(amount, *holder) for holder, amount in held.items())
-
-
-def _registers(value: ir.Value) -> int:
-    return -(-len(value.layout.elements) * value.dtype.bits // 32) if value.layout else 0
-
-
-class _Lives:
-    """For each tile of data: when it is made, when it is last needed, and where it comes from."""
-
-    def __init__(self, body: ir.Block) -> None:
-        self.spans: dict[ir.Value, tuple[int, int, ir.Location | None]] = {}
-        self._origin: dict[ir.Value, ir.Value] = {}
-        self._clock = 0
-        self._visit(body, None)
-
-    def _visit(self, block: ir.Block, location: ir.Location | None) -> None:
-        for arg, final in zip(reversed(block.args), reversed(block.yields), strict=False):
-            self._define(arg, final.op.location if final.op else location)
-        for op in block.ops:
-            self._clock += 1
-            self._use(op.operands)
-            for region in op.regions if isinstance(op, ir.For | ir.While | ir.If) else ():
-                self._visit(region, op.location)
-            if isinstance(op, ir.For | ir.While):  # Every trip needs what the body takes from outside.
-                self._use(set(op.inputs()) - set(op.inits))
-            derived = isinstance(op, (ir.Elementwise, ir.Constant, ir.Arange, ir.Convert, *_VIEWS))
-            data = [self._origin[value] for value in op.operands if value in self._origin]
-            if isinstance(op, _VIEWS) and data:
-                self._origin[op.result] = data[0]
-            elif data or not derived:
-                for result in op.results:
-                    self._define(result, op.location)
-        self._clock += 1
-        self._use(block.yields)
-
-    def _define(self, value: ir.Value, location: ir.Location | None) -> None:
-        if value.is_tensor and value.dtype.pointee is None:
-            self._origin[value], self.spans[value] = value, (self._clock, self._clock, location)
-
-    def _use(self, values: Iterable[ir.Value]) -> None:
-        for origin in (self._origin[value] for value in values if value in self._origin):
-            first, _, location = self.spans[origin]
-            self.spans[origin] = first, self._clock, location
-
-
-def occupancy(plan: LaunchPlan, target: Target, binary: Binary | None) -> tuple[int, str]:
-    """How many blocks a multiprocessor holds, and what keeps out another."""
-    warps, reserved = plan.threads // target.lanes, target.reserved_shared_bytes
-    room = {
-        "shared memory": (target.shared_bytes + reserved) // max(plan.shared_bytes + reserved, 1),
-        "warps": target.resident_warps // warps,
-        "the number of blocks": target.resident_blocks,
-    }
-    if binary:
-        each = max(-(-binary.registers // _REGISTER_GRAIN), 1) * _REGISTER_GRAIN * target.lanes
-        room["registers"] = target.registers // _SCHEDULERS // each * _SCHEDULERS // warps
-    most = min(room.values())
-    if 0 < plan.resident < most:
-        return plan.resident, "the size of its persistent grid"
-    return most, " and ".join(name for name, count in room.items() if count == most)
+def _overlaid(shares: Iterable[Share]) -> tuple[Share, ...]:
+    """Buffers that are never live together share addresses. Each byte is put down to the largest buffer that has it."""
+    taken, found = 0, []  # a bit for each byte
+    for share in largest_first(shares):
+        own = (1 << share.amount) - 1 << (share.start or 0)
+        found.append(replace(share, reused=(own & taken).bit_count()))
+        taken |= own
+    return tuple(found)

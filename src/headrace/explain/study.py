@@ -12,9 +12,11 @@ from headrace import ir
 from headrace.backends.binary import Binary
 from headrace.compiler import compile_kernel
 from headrace.compiler.job import Job
-from headrace.explain import guards, notes, resources
+from headrace.explain import guards, loops, notes, resources
 from headrace.explain.pipelines import pipelines_in
-from headrace.explain.report import Line, Listing, Note, Report
+from headrace.explain.registers import registers
+from headrace.explain.report import Line, Listing, Report, settings_of
+from headrace.explain.resources import Occupancy
 from headrace.ir.plan import Guard
 from headrace.targets import Options, Target
 
@@ -25,13 +27,17 @@ def study(
     kernel: ir.Kernel,
     target: Target,
     options: Options,
-    refused: frozenset[Guard] = frozenset(),
-    constants: Mapping[str, object] | None = None,
-    binary: Binary | None = None,
-    failed: frozenset[Guard] = frozenset(),
-    remarks: Sequence[ir.Remark] = (),
+    *,
+    constants: Mapping[str, object],
+    binary: Binary | None,
+    refused: frozenset[Guard],
+    failed: frozenset[Guard],
+    remarks: Sequence[ir.Remark],
 ) -> Report:
-    """`binary` is what the assembler made of the same compilation, and `failed` the guards that launches broke."""
+    """`binary` is what the assembler made of the same compilation, and `remarks` are the runtime's own.
+
+    `failed` are the guards that launches of this code broke, and `refused` those that it is compiled without.
+    """
     seen: list[tuple[ir.Kernel, Job]] = []
 
     def watch(name: str, job: Job) -> None:
@@ -41,26 +47,30 @@ def study(
     compiled = compile_kernel(kernel, target, options, refused, watch)
     (scheduled, job), plan, top = seen[-1], compiled.plan, Line.of(kernel.location)
     assert job.lowered is not None
+    pipelines = pipelines_in(scheduled, job.kernel, target)
     found = [
         *notes.instructions(job.kernel, target),
-        *(Note(Line.of(r.location), r.outcome, r.topic, r.message, r.hint) for r in (*compiled.remarks, *remarks)),
+        *notes.decisions((*compiled.remarks, *remarks), job.kernel),
         *notes.bank_conflicts(job.lowered.sweeps, target),
         *notes.from_assembler(binary, top),
     ]
-    found += notes.plain_loops(kernel, found)
-    resident, limited_by = resources.occupancy(plan, target, binary)
-    settings = {**(constants or {}), "num_warps": options.num_warps, "num_stages": options.num_stages}
+    found += list(loops.verdicts(kernel, found, pipelines, job.stages_of, options.num_stages))
+    occupancy = Occupancy.of(plan, target, binary)
     return Report(
         kernel.name,
         target.name,
-        {name: getattr(value, "__name__", None) or str(value) for name, value in settings.items()},
+        settings_of(constants, options),
         _listings([kernel.location, *(op.location for op in kernel.body.walk())]),
         tuple(dict.fromkeys(found)),
-        pipelines_in(scheduled, job.kernel, target),
-        resources.resources_of(job.kernel, job.lowered, target, binary),
+        pipelines,
+        (
+            resources.shared_memory(job.lowered, target, pipelines, occupancy),
+            *resources.tensor_memory(job.kernel, target),
+            registers(job.kernel, target, binary),
+        ),
         plan.threads // target.lanes,
-        resident,
-        limited_by,
+        occupancy.blocks,
+        occupancy.limited_by,
         binary.spill_bytes if binary else None,
         guards.checks(plan, [param.name for param in kernel.params], failed, refused),
     )

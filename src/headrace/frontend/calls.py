@@ -12,7 +12,8 @@ from typing import Any
 from headrace import ir
 from headrace import language as tl
 from headrace.frontend.python_builtins import MEANINGS, BoundMethod
-from headrace.frontend.source import JitSource, is_ours
+from headrace.frontend.reach import is_ours
+from headrace.frontend.source import JitSource
 from headrace.frontend.statements import Frame
 from headrace.ir import CompileError
 from headrace.ir.core import OpT

@@ -5,15 +5,16 @@ from __future__ import annotations
 import ast
 import builtins
 import operator
-import os
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from headrace import knobs
 from headrace import language as tl
 from headrace.frontend import python_builtins
 from headrace.frontend.branches import Branch
-from headrace.frontend.source import JitSource, Source, is_ours
+from headrace.frontend.reach import is_ours, nonlocals_of
+from headrace.frontend.source import JitSource, Source
 from headrace.frontend.values import Lost, Scope, at_run_time
 from headrace.ir import CompileError, Location
 from headrace.language._constants import base_value, describe, is_constant, plain
@@ -89,7 +90,7 @@ class Expressions:
             if isinstance(value, Lost):
                 self.fail(node, f"`{name}` has no value here: {value.reason}", "assign it before that")
             return value
-        outer = self.source.nonlocals() if name in self.source.fn.__code__.co_freevars else self.source.__globals__
+        outer = nonlocals_of(self.source.fn) if name in self.source.fn.__code__.co_freevars else self.source.__globals__
         if name in outer:
             return self._checked_global(node, outer[name])
         if name not in python_builtins.BY_NAME:
@@ -103,11 +104,7 @@ class Expressions:
             return plain(value)
         if isinstance(value, FunctionType) and not is_ours(value):
             self.fail(node, f"`{node.id}` is a plain Python function", "add @triton.jit or @triton.constexpr_function")
-        if not (
-            callable(value)
-            or isinstance(value, tl.PropagateNan)
-            or os.environ.get("TRITON_ALLOW_NON_CONSTEXPR_GLOBALS") == "1"
-        ):
+        if not (callable(value) or isinstance(value, tl.PropagateNan) or knobs.compilation.allow_non_constexpr_globals):
             hint = f"define it as `{node.id} = tl.constexpr(...)` (an annotation is not enough), or pass it in"
             self.fail(node, f"a kernel cannot read the global variable `{node.id}`, which is not a constant", hint)
         return plain(value)

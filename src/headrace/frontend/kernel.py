@@ -11,6 +11,7 @@ from headrace import ir
 from headrace import language as tl
 from headrace.frontend.arguments import Aggregate, Argument, Constexpr, Descriptor, Scalar
 from headrace.frontend.calls import Inliner
+from headrace.frontend.parameters import KernelParam
 from headrace.frontend.source import JitSource
 from headrace.frontend.statements import Frame
 from headrace.ir import CompileError, Location
@@ -25,8 +26,7 @@ def build(
     arguments: Mapping[str, Argument],
     *,
     debug: bool = False,
-    default_tf32: bool = True,
-    fp32_default: str | None = None,
+    fp32_default: str = "tf32",
     sanitize_overflow: bool = True,
     num_warps: int = 4,
     target: Any = None,
@@ -37,10 +37,9 @@ def build(
     precision of fp32 dots that ask for none. `num_warps` and `target` (which has `backend` and `arch`) only answer the
     kernel's questions about them.
     """
-    precision = fp32_default or ("tf32" if default_tf32 else "ieee")
     kernel = ir.Kernel(source.__name__, ir.Block(), Location(source.file, source.line, function=source.__name__))
     inliner = Inliner(
-        kernel.body.ops, Settings(bool(debug or source.debug), sanitize_overflow, precision, num_warps, target)
+        kernel.body.ops, Settings(bool(debug or source.debug), sanitize_overflow, fp32_default, num_warps, target)
     )
     inliner.location = kernel.location
     try:
@@ -50,7 +49,7 @@ def build(
                 if param.name not in arguments and not param.has_default:
                     raise CompileError(f"{source.__name__} was given no value for `{param.name}`")
                 argument = arguments.get(param.name, Constexpr(param.default))
-                scope[param.name] = _receive(kernel, param.name, argument, param.is_const)
+                scope[param.name] = _receive(kernel, param.name, argument, param)
             Frame(inliner, source, scope, None).run()
     except Exception as fault:
         error = _as_compile_error(fault)
@@ -70,7 +69,7 @@ def _as_compile_error(fault: Exception) -> CompileError:
     return CompileError(f"{type(fault).__name__}: {fault}")
 
 
-def _receive(kernel: ir.Kernel, name: str, argument: Argument, const: bool) -> Any:
+def _receive(kernel: ir.Kernel, name: str, argument: Argument, declared: KernelParam) -> Any:
     """Add the parameters that `argument` needs, and give the value that the kernel's code sees."""
     match argument:
         case Constexpr(value):
@@ -78,20 +77,21 @@ def _receive(kernel: ir.Kernel, name: str, argument: Argument, const: bool) -> A
         case Scalar(dtype, divisible_by):
             param = ir.Value(ir.Tile((), dtype), name=name)
             kernel.params.append(param)
-            if divisible_by > 1:
+            # A promise of 1 tells the passes to guard no finer divisibility, which could cause a second compilation.
+            if divisible_by > 1 or (dtype.is_integer and dtype is not ir.I1 and not declared.may_assume_alignment):
                 trace().add(ir.Promise(param, "multiple_of", (divisible_by,)))
-            if const and dtype.pointee:
+            if declared.is_const and dtype.pointee:
                 return tl.tensor(param, tl.pointer_type(dtype_from_ir(dtype.pointee), const=True))
             return tl.tensor(param)
         case Descriptor(dtype, block_shape, pad_nan):
             axes = range(len(block_shape))
-            base = _receive(kernel, name, Scalar(ir.pointer_to(dtype), 16), const)
-            extents = tuple(_receive(kernel, f"{name}.extent{axis}", Scalar(ir.I32), False) for axis in axes)
+            base = _receive(kernel, name, Scalar(ir.pointer_to(dtype), 16), declared)
+            extents = tuple(_receive(kernel, f"{name}.extent{axis}", Scalar(ir.I32), declared) for axis in axes)
             stride = Scalar(ir.I64, 16 // dtype.itemsize)
-            strides = tuple(_receive(kernel, f"{name}.stride{axis}", stride, False) for axis in axes[:-1])
+            strides = tuple(_receive(kernel, f"{name}.stride{axis}", stride, declared) for axis in axes[:-1])
             return tl.tensor_descriptor(addressable(base, name), extents, strides, checked_shape(block_shape), pad_nan)
         case Aggregate(items, fields):
-            values = [_receive(kernel, f"{name}.{place}", item, const) for place, item in enumerate(items)]
+            values = [_receive(kernel, f"{name}.{place}", item, declared) for place, item in enumerate(items)]
             return tuple(values) if fields is None else _named_tuple(fields)(*values)
 
 

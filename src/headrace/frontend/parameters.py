@@ -57,5 +57,9 @@ class KernelParam:
         self.is_constexpr = "constexpr" in self.annotation
         self.is_const = self.annotation == "const" or self.annotation.startswith("*k")
 
+    @property
+    def may_assume_alignment(self) -> bool:
+        return not (self.do_not_specialize or self.do_not_specialize_on_alignment)
+
     def __repr__(self) -> str:
         return f"{self.name}: {self.annotation}" if self.annotation else self.name

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import hashlib
 import inspect
 import linecache
@@ -15,16 +14,16 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from headrace.frontend.parameters import KernelParam
+from headrace.frontend.reach import Outer, Reach, Tracked, nonlocals_of
 from headrace.ir import CompileError, Location
 from headrace.language._constants import _unwrap_if_constexpr, constexpr
-from headrace.language._dtypes import dtype
 
 _DEF = re.compile(r"^[ \t\f]*def\s", re.MULTILINE)
 _UNBOUND = object()
 _INT = frozenset({int})
 
 
-class Source:
+class Source(Tracked):
     """A function whose text is part of every kernel that uses it."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
@@ -98,44 +97,43 @@ class Source:
         raise CompileError(f"the source of {self.__name__} defines no function", start)
 
     def get_capture_scope(self) -> dict[str, Any]:
-        return self.__globals__ | self.nonlocals()
-
-    def nonlocals(self) -> dict[str, Any]:
-        """The variables of enclosing functions that this one uses."""
-        found = {}
-        for name, cell in zip(self.fn.__code__.co_freevars, self.fn.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # not assigned yet
-                found[name] = cell.cell_contents
-        return found
+        return self.__globals__ | nonlocals_of(self.fn)
 
     @property
     def cache_key(self) -> str:
         """A hash of the text of this function and of all that it can call, and of the constants that they use."""
         with self._hash_lock:
             if self.hash is None:
-                reach = _Reach(self)
+                reach = self._reach()
                 self.used_global_vals, self.hash = reach.constants, reach.digest()
             return self.hash
 
-    def current_key(self) -> str:
-        """What `cache_key` would be if it were made now. A notebook may have redefined a callee since."""
-        return _Reach(self).digest()
+    def current_key(self, constants: object = None) -> str:
+        """Like `cache_key`, but made afresh, and also of the functions and classes that `constants` lead to."""
+        return self._reach().add(constants).digest()
+
+    def _reach(self) -> Reach:
+        return Reach(str(self.__globals__.get("__name__")).partition(".")[0]).add(self)
 
     def globals_changed(self) -> str:
         """The name of a global constant that has changed since `cache_key` was made, or "". Every launch asks."""
         if self.used_global_vals:
-            for (name, _), (old, scope) in self.used_global_vals.items():
-                if (new := scope.get(name, _UNBOUND)) is not old and repr(new) != repr(old):
-                    return name
+            for (name, home), (old, scope) in self.used_global_vals.items():
+                if (new := scope.get(name, _UNBOUND)) is not old:
+                    if Reach("").add(old).digest() != Reach("").add(new).digest():
+                        return name
+                    self.used_global_vals[name, home] = new, scope
         return ""
 
-    def _outer_values(self) -> Iterator[tuple[str, Mapping[str, Any] | None, Any]]:
-        """Each name that may be read from outside the function, the module scope that has it, and its value."""
-        nonlocals = self.nonlocals()
+    def facts(self) -> tuple[str, ...]:
+        return self.__qualname__, self._text, f"{self.file}:{self.line}"
+
+    def outer_values(self) -> Iterator[Outer]:
+        nonlocals = nonlocals_of(self.fn)
         nodes = [node for statement in self.tree.body for node in ast.walk(statement)]
         assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
-        def resolve(node: ast.AST) -> tuple[str, Mapping[str, Any] | None, Any]:
+        def resolve(node: ast.AST) -> Outer:
             if isinstance(node, ast.Name) and node.id not in self.signature.parameters:
                 if node.id in nonlocals:
                     return node.id, None, nonlocals[node.id]
@@ -151,54 +149,6 @@ class Source:
         yield from (found for found in map(resolve, nodes) if found[2] is not _UNBOUND)
         for name, parameter in self.signature.parameters.items():
             yield name, None, parameter.default
-
-
-class _Reach:
-    """Collects everything outside its arguments on which a function's meaning depends."""
-
-    def __init__(self, root: Source) -> None:
-        self.facts: list[str] = []
-        self.constants: dict[tuple[str, int], tuple[Any, Mapping[str, Any]]] = {}
-        self._seen: set[int] = set()
-        self.add(root)
-
-    def digest(self) -> str:
-        return hashlib.sha256("\0".join(self.facts).encode()).hexdigest()
-
-    def add(self, value: Any) -> None:
-        if isinstance(value, constexpr):
-            self.facts.append("constexpr")
-            value = value.value
-        if isinstance(value, (tuple, list)):
-            self.facts.append(f"{len(value)} items {getattr(value, '_fields', '')}")
-            for item in value:
-                self.add(item)
-        elif isinstance(value, Source) or hasattr(value, "hash_attrs"):
-            self.facts.append(value.__qualname__)
-            if id(value) not in self._seen:
-                self._seen.add(id(value))
-                self._add_function(value) if isinstance(value, Source) else self.add(value.hash_attrs)
-        elif isinstance(value, FunctionType) and not is_ours(value):
-            self.facts += _source_lines(inspect.unwrap(value))[0] or [value.__code__.co_code.hex()]
-        elif isinstance(value, (ModuleType, type)) or callable(value):
-            self.facts += (
-                str(getattr(value, label, "")) for label in ("__module__", "__qualname__", "__name__", "_fields")
-            )
-        else:
-            self.facts.append(repr(value))
-
-    def _add_function(self, source: Source) -> None:
-        self.facts += source._text, f"{source.file}:{source.line} {getattr(source, 'debug', None)}"
-        for name, scope, value in source._outer_values():
-            self.facts.append(name)
-            self.add(value)
-            if scope is not None and isinstance(value, (constexpr, dtype, int, float, str, tuple)):
-                self.constants[name, id(scope)] = value, scope
-
-
-def is_ours(function: FunctionType) -> bool:
-    """Whether Headrace defines it. `__module__` does not say: under Triton's name, it is changed to match."""
-    return function.__globals__.get("__name__", "").startswith("headrace.")
 
 
 def _source_lines(fn: FunctionType) -> tuple[list[str], int]:
@@ -220,6 +170,9 @@ class JitSource(Source):
         self.noinline, self.debug = noinline, debug
         self.arg_names = list(self.signature.parameters)
         self.params = [KernelParam(num, param) for num, param in enumerate(self.signature.parameters.values())]
+
+    def facts(self) -> tuple[str, ...]:
+        return *super().facts(), repr([self.debug, *(param.may_assume_alignment for param in self.params)])
 
 
 class ConstexprFunction(Source):

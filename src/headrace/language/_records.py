@@ -25,6 +25,5 @@ def _aggregate(cls: type) -> type:
         "__qualname__": cls.__qualname__,
         "__doc__": cls.__doc__,
         "__triton_builtin__": True,
-        "hash_attrs": [getattr(cls, name) for name in dir(cls) if name in vars(cls) or not name.startswith("__")],
     }
     return type(cls.__name__, (cls, base_value), members)

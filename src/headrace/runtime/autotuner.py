@@ -1,64 +1,35 @@
-"""Decorators that choose some of a kernel's arguments: by timing, or by rule."""
+"""Choosing some of a kernel's arguments by timing. Libraries subclass `Autotuner`, and so rely on its members."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
-import json
 import math
-import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import Any
 
-from headrace.runtime import cuda, knobs, store, testing
-from headrace.runtime.arguments import LOCAL, spell
-from headrace.runtime.errors import AutotunerError, CompileTimeAssertionFailure, OutOfResources, PTXASError
+from headrace import knobs, store
+from headrace.runtime import devices
+from headrace.runtime.arguments.spelling import LOCAL, spell
+from headrace.runtime.devices import timing
+from headrace.runtime.errors import AutotunerError, OutOfResources, PTXASError
 from headrace.runtime.jit import JITFunction, KernelInterface
-from headrace.runtime.kernel import CompiledKernel
-from headrace.runtime.placement import Placement
+from headrace.runtime.kernels import recording
+from headrace.runtime.kernels.build import Build
+from headrace.runtime.launch.placement import Placement
+from headrace.runtime.tuning import trials
+from headrace.runtime.tuning.config import Config, Hook
+from headrace.runtime.tuning.rules import Heuristics, heuristics
 
 __all__ = ["Autotuner", "Config", "Heuristics", "OutOfResources", "PTXASError", "autotune", "heuristics"]
 
-Hook = Callable[..., object]
-
-_UNUSABLE = OutOfResources, CompileTimeAssertionFailure, PTXASError
 _QUANTILES = 0.5, 0.2, 0.8
 _NEVER = [math.inf] * len(_QUANTILES)
 _dtype_name = cache(str)
-
-
-@dataclass(eq=False)
-class Config:
-    """One candidate: values for some of the kernel's parameters, and options. `pre_hook` is given all the arguments."""
-
-    kwargs: dict[str, Any]
-    num_warps: int = 4
-    num_stages: int = 3
-    num_ctas: int = 1
-    maxnreg: int | None = None
-    pre_hook: Hook | None = None
-    ir_override: None = None
-
-    def all_kwargs(self) -> dict[str, Any]:
-        merged = {**self.kwargs}
-        for name in ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override"):
-            if (value := getattr(self, name)) is not None:
-                merged[name] = value
-        return merged
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Config) and (self.all_kwargs(), self.pre_hook) == (other.all_kwargs(), other.pre_hook)
-
-    def __hash__(self) -> int:
-        return hash((frozenset(self.all_kwargs().items()), self.pre_hook))
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name}: {value}" for name, value in self.all_kwargs().items())
 
 
 class Autotuner(KernelInterface[Any]):
@@ -120,8 +91,8 @@ class Autotuner(KernelInterface[Any]):
             return self._do_bench
         rep = 30 if self.num_reps is None else self.num_reps
         if self.use_cuda_graph:
-            return partial(testing.do_bench_cudagraph, rep=rep)
-        return partial(testing.do_bench, warmup=5 if self.num_warmups is None else self.num_warmups, rep=rep)
+            return partial(timing.do_bench_cudagraph, rep=rep)
+        return partial(timing.do_bench, warmup=5 if self.num_warmups is None else self.num_warmups, rep=rep)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         self.nargs = named = dict(zip(self.arg_names, args, strict=False))
@@ -164,67 +135,53 @@ class Autotuner(KernelInterface[Any]):
 
     def _tune(self, key: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         # One kernel at a time: timings must not disturb each other, and hooks keep state in the autotuner.
-        with testing.timing:
+        with timing.lock, recording.paused():
             if key in self.cache:
                 return
             started = time.perf_counter()
-            configs = self.prune_configs(kwargs)
-            if twice := sorted({name for config in configs for name in config.kwargs if name in kwargs}):
-                raise ValueError(f"Conflicting meta-parameters: {', '.join(twice)} are both tuned and given")
-            _, where = self._specialize(configs[0], args, kwargs)
-            on_host = where.device is None if where else not cuda.is_available()
-            if len(configs) == 1 or (on_host and not self._do_bench):
-                best = next((config for config in configs if self._compiles(config, args, kwargs)), configs[0])
-                self.configs_timings: dict[Config, Any] = {}
-            else:
-                timings = self._timings(key, configs, args, kwargs, where)
-                self.configs_timings = dict(zip(configs, timings, strict=True))
-                best = configs[timings.index(min(timings))]
+            best = self._choose(key, args, kwargs)
             self.pre_hook(self._arguments(best, args, kwargs), reset_only=True)
             self.cache[key], self.bench_time = best, time.perf_counter() - started
+        if recording.current:  # the launch that follows is warm, and so would go unrecorded
+            self._compiles(best, args, kwargs)
         if knobs.autotuning.print:
             print(f"Autotuning {self.base_fn.__name__} for {key} took {self.bench_time:.2f} s and chose {best}")
 
-    def _timings(
-        self, key: object, configs: list[Config], args: Sequence[Any], kwargs: dict[str, Any], where: Placement | None
-    ) -> list[Any]:
-        from headrace.runtime.workers import precompile
+    def _choose(self, key: object, args: Sequence[Any], kwargs: dict[str, Any]) -> Config:
+        configs = self.prune_configs(kwargs)
+        if twice := sorted({name for config in configs for name in config.kwargs if name in kwargs}):
+            raise ValueError(f"Conflicting meta-parameters: {', '.join(twice)} are both tuned and given")
+        _, where = self._specialize(configs[0], args, kwargs)
+        on_host = where.device is None if where else not devices.is_available()
+        if len(configs) == 1 or (on_host and not self._do_bench):
+            self.configs_timings: dict[Config, Any] = {}
+            return next((config for config in configs if self._compiles(config, args, kwargs)), configs[0])
 
-        entry = self._entry(key, configs, where)
-        if entry and (stored := store.read("tuning", entry)):
-            return json.loads(stored)
-        on_gpu = where and where.device
-        kernels = [self._specialize(config, args, kwargs)[0] if on_gpu else None for config in configs]
-        with _Progress(self.base_fn.__name__, 2 * len(configs)) as progress:
-            precompile([kernel for kernel in kernels if kernel], progress.advance)
-            seen: dict[object, Any] = {}
-            timings = []
-            for config, kernel in zip(configs, kernels, strict=True):
-                twin = _behaviour(config, kernel)
-                if twin not in seen:
-                    seen[twin] = self._bench(*args, config=config, **kwargs)
-                timings.append(seen[twin])
-                progress.advance()
-        timings = [list(map(float, timing)) if isinstance(timing, Iterable) else [float(timing)] for timing in timings]
-        if entry:
-            store.write("tuning", entry, json.dumps(timings).encode())
-        return timings
+        def measure() -> trials.Timings:
+            on_gpu = where and where.device
+            built = [(config, self._specialize(config, args, kwargs)[0] if on_gpu else None) for config in configs]
+            name = self.base_fn.__name__
+            return trials.time_each(name, built, lambda config: self._bench(*args, config=config, **kwargs))
 
-    def _entry(self, key: object, configs: list[Config], where: Placement | None) -> str | None:
-        """Where the disk cache keeps these timings, if it does."""
+        timings = trials.remembered(self._disk_key(key, configs, where), measure)
+        self.configs_timings = dict(zip(configs, timings, strict=True))
+        return configs[timings.index(min(timings))]
+
+    def _disk_key(self, key: object, configs: list[Config], where: Placement | None) -> str | None:
+        """None if the disk cache is not to keep these timings."""
         function, spelling = self.fn, spell([key, [config.all_kwargs() for config in configs]])
         while not isinstance(function, JITFunction) and hasattr(function, "fn"):
             function = function.fn
         if not (self.cache_results and where and where.device) or LOCAL in spelling:
             return None
-        return store.key(store.fingerprint(), function.cache_key, where.device.name, spelling)
+        return store.key(function.cache_key, where.device.name, knobs.compilation.disable, spelling)
 
     def _arguments(self, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()}
 
     def _specialize(
         self, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[CompiledKernel | None, Placement | None]:
+    ) -> tuple[Build | None, Placement | None]:
         """What a configuration would launch, and where, unless somebody's own wrapper is in the way."""
         inner = self.fn
         while isinstance(inner, Heuristics):
@@ -234,12 +191,13 @@ class Autotuner(KernelInterface[Any]):
         if config.pre_hook:
             config.pre_hook(self._arguments(config, args, kwargs))
         given = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
-        return self.fn.specialize(*args, **given, **config.all_kwargs())
+        kernel, where = self.fn._specialize(*args, **given, **config.all_kwargs())
+        return kernel and kernel._build, where
 
     def _compiles(self, config: Config, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         if config.pre_hook:
             config.pre_hook(self._arguments(config, args, kwargs))
-        with contextlib.suppress(*_UNUSABLE):
+        with contextlib.suppress(*trials.UNUSABLE):
             self.fn.run(*args, **{**kwargs, "warmup": True}, **config.all_kwargs())
             return True
         return False
@@ -260,7 +218,7 @@ class Autotuner(KernelInterface[Any]):
 
         try:
             return self.do_bench(launch, quantiles=_QUANTILES)
-        except _UNUSABLE:
+        except trials.UNUSABLE:
             return _NEVER
 
     def _reset_and_save(self, arguments: Mapping[str, Any], reset_only: bool = False) -> None:
@@ -278,35 +236,6 @@ class Autotuner(KernelInterface[Any]):
             else:
                 arguments[name][...] = saved
         self.restore_copies = {}
-
-
-def _behaviour(config: Config, kernel: CompiledKernel | None) -> object:
-    """Equal for configurations that launch the same code in the same way, as those that differ in an unused hint do."""
-    with contextlib.suppress(*_UNUSABLE):
-        if kernel and not config.pre_hook:
-            return spell(config.kwargs), kernel.vetted().plan, kernel.vetted().asm[kernel.target.language]
-    return id(config)
-
-
-class _Progress:
-    """One line on a terminal, which is rubbed out afterwards."""
-
-    def __init__(self, name: str, steps: int) -> None:
-        self._name, self._steps, self._done = name, steps, 0
-
-    def __enter__(self) -> _Progress:
-        return self
-
-    def advance(self) -> None:
-        self._done += 1
-        self._show(f"autotuning {self._name}: {self._done / self._steps:.0%}")
-
-    def __exit__(self, *exception: object) -> None:
-        self._show("")
-
-    def _show(self, text: str) -> None:
-        if sys.stderr and sys.stderr.isatty():
-            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
 
 def autotune(
@@ -329,25 +258,3 @@ def autotune(
     """
     rest: Any = pre_hook, post_hook, prune_configs_by, warmup, rep, use_cuda_graph, do_bench, cache_results
     return lambda fn: Autotuner(fn, fn.arg_names, configs, key, reset_to_zero, restore_value, *rest)
-
-
-class Heuristics(KernelInterface[Any]):
-    def __init__(self, fn: Any, arg_names: Sequence[str], values: Mapping[str, Callable[..., Any]]) -> None:
-        self.fn, self.arg_names, self.values = fn, arg_names, values
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        return self.fn.run(*args, **self._completed(args, kwargs))
-
-    def specialize(self, /, *args: Any, **kwargs: Any) -> tuple[CompiledKernel | None, Placement]:
-        return self.fn.specialize(*args, **self._completed(args, kwargs))
-
-    def _completed(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        known = dict(zip(self.arg_names, args, strict=False), **kwargs)
-        for name, rule in self.values.items():
-            known[name] = kwargs[name] = rule(known)
-        return kwargs
-
-
-def heuristics(values: Mapping[str, Callable[..., Any]]) -> Callable[[Any], Heuristics]:
-    """Work some arguments out from the others. Each function is given a dict of those, and of the earlier results."""
-    return lambda fn: Heuristics(fn, fn.arg_names, values)

@@ -6,18 +6,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from headrace.runtime import cuda, hip, knobs, testing
-from headrace.runtime.kernel import GPUTarget
-from headrace.targets import target_named
+from headrace.runtime import devices
+from headrace.runtime.devices import cuda_abi as abi
+from headrace.runtime.devices import hip, streams, timing
+from headrace.runtime.kernels.target import GPUTarget
+from headrace.runtime.launch.placement import on_host
+
+__all__ = ["active", "default", "driver", "reset_active", "set_active"]
 
 _ATTRIBUTES = {
-    "max_shared_mem": cuda.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-    "max_num_regs": cuda.CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK,
-    "multiprocessor_count": cuda.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-    "warpSize": cuda.CU_DEVICE_ATTRIBUTE_WARP_SIZE,
-    "sm_clock_rate": cuda.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
-    "mem_clock_rate": cuda.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
-    "mem_bus_width": cuda.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+    "max_shared_mem": abi.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+    "max_num_regs": abi.CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK,
+    "multiprocessor_count": abi.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+    "warpSize": abi.CU_DEVICE_ATTRIBUTE_WARP_SIZE,
+    "sm_clock_rate": abi.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
+    "mem_clock_rate": abi.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+    "mem_bus_width": abi.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
 }
 _SIMULATED_MULTIPROCESSORS = 4  # persistent kernels size their grids by it
 
@@ -30,33 +34,33 @@ class Driver:
     @staticmethod
     def is_active() -> bool:
         """Inductor's workers ask this. They are forked, so the driver refuses them, but PyTorch remembers."""
-        torch = cuda.torch_on_gpu()
-        return torch.cuda.is_available() if torch else cuda.is_available()
+        torch = streams.torch_on_gpu()
+        return torch.cuda.is_available() if torch else devices.is_available()
 
     def get_current_target(self) -> GPUTarget:
         """With no GPU the backend is "cpu": told "cuda", libraries go on to call `torch.cuda`."""
-        if cuda.is_available():
-            device = cuda.device()
+        if devices.is_available():
+            device = devices.device()
             return GPUTarget.of(device.target) if isinstance(device, hip.Device) else GPUTarget("cuda", device.arch, 32)
-        simulated = target_named(knobs.runtime.target)
+        simulated = on_host().target
         return GPUTarget("cpu", simulated.arch, simulated.lanes)
 
     def get_current_device(self) -> int:
-        return cuda.device().index if cuda.is_available() else 0
+        return devices.device().index if devices.is_available() else 0
 
     def set_current_device(self, index: int) -> None:
         self.get_device_interface().set_device(index)
 
     def get_current_stream(self, device: int | None = None) -> int:
-        return cuda.stream_finder()(cuda.device(device).index) if cuda.is_available() else 0
+        return streams.finder()(devices.device(device).index) if devices.is_available() else 0
 
     def get_device_capability(self, device: int | None = None) -> tuple[int, int]:
-        return divmod(cuda.device(device).arch if cuda.is_available() else target_named(knobs.runtime.target).arch, 10)
+        return divmod(devices.device(device).arch if devices.is_available() else on_host().target.arch, 10)
 
     def get_device_properties(self, device: int | None = None) -> dict[str, int]:
-        if cuda.is_available():
-            return {name: cuda.device(device).attribute(which) for name, which in _ATTRIBUTES.items()}
-        simulated = target_named(knobs.runtime.target)
+        if devices.is_available():
+            return {name: devices.device(device).attribute(which) for name, which in _ATTRIBUTES.items()}
+        simulated = on_host().target
         return {
             "max_shared_mem": simulated.shared_bytes,
             "max_num_regs": simulated.registers,
@@ -65,22 +69,22 @@ class Driver:
         }
 
     def get_benchmarker(self) -> Callable[..., Any]:
-        return testing.do_bench
+        return timing.do_bench
 
     def get_active_torch_device(self) -> Any:
         import torch
 
-        return torch.device("cuda", self.get_current_device()) if cuda.is_available() else torch.device("cpu")
+        return torch.device("cuda", self.get_current_device()) if devices.is_available() else torch.device("cpu")
 
     def get_device_interface(self) -> Any:
         import torch
 
-        return torch.cuda if cuda.is_available() else torch.cpu
+        return torch.cuda if devices.is_available() else torch.cpu
 
     def get_empty_cache_for_benchmark(self) -> Any:
         import torch
 
-        return torch.empty(testing.FLUSH_BYTES, dtype=torch.int8, device=self.get_active_torch_device())
+        return torch.empty(timing.FLUSH_BYTES, dtype=torch.int8, device=self.get_active_torch_device())
 
     def clear_cache(self, cache: Any) -> None:
         cache.zero_()

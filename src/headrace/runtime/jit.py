@@ -9,19 +9,24 @@ from functools import cached_property, partial
 from types import MethodType
 from typing import Any, Generic, TypeVar
 
+from headrace import knobs
 from headrace.frontend import ConstexprFunction, JitSource, KernelParam, Source, constexpr_function
 from headrace.language import target_info
-from headrace.runtime import knobs, placement
-from headrace.runtime.arguments import Binding, Parameter, declared_type, spell
-from headrace.runtime.arrays import MockTensor, TensorWrapper, reinterpret
-from headrace.runtime.background import AsyncCompileMode
-from headrace.runtime.dispatch import Dispatcher
+from headrace.runtime.arguments.arrays import MockTensor, TensorWrapper, reinterpret
+from headrace.runtime.arguments.binding import Binding, Parameter, declared_type
+from headrace.runtime.arguments.spelling import spell
 from headrace.runtime.errors import GlobalChanged, users_frames_only
-from headrace.runtime.kernel import CompiledKernel
-from headrace.runtime.launcher import Launcher
+from headrace.runtime.kernels import recording
+from headrace.runtime.kernels.background import AsyncCompileMode
+from headrace.runtime.kernels.build import Build
+from headrace.runtime.kernels.kernel import CompiledKernel
+from headrace.runtime.kernels.source import ASTSource
+from headrace.runtime.launch import placement
+from headrace.runtime.launch.dispatch import Dispatcher
+from headrace.runtime.launch.hooks import with_hooks
+from headrace.runtime.launch.launcher import Launcher
+from headrace.runtime.launch.placement import Placement
 from headrace.runtime.options import LaunchOptions
-from headrace.runtime.placement import Placement
-from headrace.runtime.source import ASTSource
 
 __all__ = [
     "ConstexprFunction",
@@ -113,21 +118,22 @@ class JITFunction(JitSource, KernelInterface[T]):
             hook(*args, **kwargs)
         if not warmup:
             return self._dispatcher.launch(grid, *args, **kwargs)
-        kernel, where = self.specialize(*args, **kwargs)
+        kernel, where = self._specialize(*args, **kwargs)
         if kernel is None:
             return None
 
         def ready() -> CompiledKernel:
             with users_frames_only:
                 if where.device:
-                    return kernel.vetted()
-                _ = kernel.build() if where.interpreted else kernel.code
+                    _ = kernel._vetted().binary
+                    return kernel._vetted()
+                _ = kernel._build.tile_ir() if where.interpreted else kernel._build.code
             return kernel
 
         mode = AsyncCompileMode.current.get()
         return mode.submit(ready) if mode else ready()
 
-    def specialize(self, /, *args: Any, **kwargs: Any) -> tuple[CompiledKernel | None, Placement]:
+    def _specialize(self, /, *args: Any, **kwargs: Any) -> tuple[CompiledKernel | None, Placement]:
         """The kernel that these arguments would launch, perhaps not yet compiled, and where it would run."""
         values, options = self._dispatcher.bind(*args, **kwargs)
         binding = Binding(self.__name__, self._parameters, values)
@@ -164,7 +170,7 @@ class JITFunction(JitSource, KernelInterface[T]):
             kernel = self._kernel_for(binding, options, where, warmup=False)
             if kernel is None:
                 return lambda *_: None, False
-            return kernel.with_hooks(kernel.launcher(where, tuple(binding.idle)), where, args)
+            return with_hooks(kernel._launcher(where, tuple(binding.idle)), where, kernel.launch_metadata, args)
 
     def _kernel_for(
         self, binding: Binding, given: Mapping[str, Any], where: Placement, warmup: bool
@@ -177,11 +183,12 @@ class JITFunction(JitSource, KernelInterface[T]):
         kernels = self.device_caches[index][0]
         key = self.cache_key, spell(binding.arguments), options, where.target.name
         if key not in kernels:
-            source = ASTSource.of(self, binding.arguments)
+            source = ASTSource._of(self, binding.arguments)
             if self._tell(knobs.runtime.jit_cache_hook, key, source, options, index, warmup):
                 return None
-            kernels.setdefault(key, CompiledKernel(source, where.target, options))
+            kernels.setdefault(key, CompiledKernel(Build(source, where.target, options)))
             self._tell(knobs.runtime.jit_post_compile_hook, key, source, options, index, warmup)
+        recording.record(kernels[key])
         return kernels[key]
 
     def _tell(self, hook: Any, key: object, src: ASTSource, options: LaunchOptions, device: int, warmup: bool) -> bool:

@@ -8,34 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.runtime import knobs
+from headrace import knobs
 from headrace.runtime.errors import BrokenRule
-from headrace.targets import Target
+from headrace.targets import Options, Target
 
 
 @dataclass(frozen=True)
-class LaunchOptions:
-    num_warps: int = 4
-    num_stages: int = 3
-    num_ctas: int = 1
-    maxnreg: int | None = None
-    enable_fp_fusion: bool = True
-    enable_reflect_ftz: bool = True
-    infer_boxes: bool = True
-    persistent: bool = True
-    specialize: bool = True
-    multicast: bool = True
-    spread_rows: bool = True
-    overlap_dots: bool = True
-    prefetch: bool = True
-    global_prefetch: int = 0
-    local_prefetch: int = 0
-    use_async_copy: bool = False
-    waves_per_eu: int = 0
-    matrix_instr_nonkdim: int = 0
-    kpack: int = 0
-    schedule_hint: str = "none"
-    guards: bool = True
+class LaunchOptions(Options):
+    """The compiler's hints, and the options that the front end and the launcher read."""
+
     debug: bool = False
     sanitize_overflow: bool = True
     default_dot_input_precision: str = "tf32"
@@ -48,18 +29,16 @@ class LaunchOptions:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], *, strict: bool = True, target: Target | None = None) -> LaunchOptions:
-        """None asks for the default. If `strict`, a keyword that means nothing is a KeyError."""
-        chosen: dict[str, Any] = {
-            "enable_fp_fusion": knobs.language.default_fp_fusion,
-            "default_dot_input_precision": knobs.language.fp32_default,
-            **dict.fromkeys(_disabled(), False),
-        }
-        for name, value in (*(target.defaults if target else ()), *given.items()):
-            if name in _FIELDS:
+        """What is `given` overrides the settings, and those the chip's defaults. None stands for nothing given.
+
+        If `strict`, a keyword that means nothing is a KeyError.
+        """
+        chosen: dict[str, Any] = {}
+        for name, value in (*(target.defaults if target else ()), *_settings().items(), *given.items()):
+            if name in _DEFAULTS:
                 if value is not None:
-                    chosen[name] = _count(name, value) if name in COUNTS else type(getattr(cls, name))(value)
-                    _check_range(name, chosen[name])
-            elif strict and name not in _IGNORED:
+                    chosen[name] = _checked(name, value)
+            elif strict and name not in IGNORED:
                 raise KeyError(f"Keyword argument {name} was specified but unrecognised")
         chosen["debug"] = chosen.get("debug") or knobs.runtime.debug
         if chosen.get("launch_pdl") or chosen.get("launch_cooperative_grid") or not chosen.get("guards", True):
@@ -67,30 +46,48 @@ class LaunchOptions:
         return cls(**chosen)
 
 
-_FIELDS = frozenset(field.name for field in dataclasses.fields(LaunchOptions))
 COUNTS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
-_RANGES: dict[str, tuple[object, ...]] = {
+IGNORED = (
+    "allow_flush_denorm",
+    "arch",
+    "extern_libs",
+    "instrumentation_mode",
+    "ptx_options",
+    "ptx_version",
+    "warp_size",
+)
+"""These steer parts of Triton that Headrace does not have."""
+
+_DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(LaunchOptions)}
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "default_dot_input_precision": ("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6"),
     "waves_per_eu": tuple(range(9)),
     "matrix_instr_nonkdim": (0, 16, 32),
     "kpack": (0, 1, 2),
     "schedule_hint": ("none", "interleave", "attention", "memory-bound-attention"),
 }
-# These steer parts of Triton that Headrace does not have. None of them changes what a kernel means.
-_IGNORED = frozenset(["extern_libs", "instrumentation_mode", "ptx_version", "ptx_options", "warp_size", "arch"])
-_IGNORED |= {"allow_flush_denorm"}
 
 
-def _check_range(name: str, value: object) -> None:
-    if name in _RANGES and value not in _RANGES[name]:
-        raise BrokenRule(f"{name} must be one of {', '.join(map(repr, _RANGES[name]))}, but it is {value!r}")
-
-
-def _disabled() -> list[str]:
-    names = knobs.compilation.disable.replace(",", " ").split()
-    switches = [field.name for field in dataclasses.fields(LaunchOptions) if field.default is True]
-    if unknown := [name for name in names if name not in switches]:
+def _settings() -> dict[str, Any]:
+    disabled = knobs.compilation.disable.replace(",", " ").split()
+    switches = [name for name, default in _DEFAULTS.items() if default is True]
+    if unknown := [name for name in disabled if name not in switches]:
         raise BrokenRule(f"HEADRACE_DISABLE holds {unknown[0]!r}, but takes only {', '.join(switches)}")
-    return names
+    precision = knobs.language.fp32_default
+    return {
+        "enable_fp_fusion": knobs.language.default_fp_fusion,
+        "default_dot_input_precision": precision and precision.lower(),
+        **dict.fromkeys(disabled, False),
+    }
+
+
+def _checked(name: str, given: Any) -> Any:
+    if name in COUNTS:
+        return _count(name, given)
+    value = type(_DEFAULTS[name])(given)
+    if name in _CHOICES and value not in _CHOICES[name]:
+        raise BrokenRule(f"{name} must be one of {', '.join(map(repr, _CHOICES[name]))}, but it is {value!r}")
+    return value
 
 
 def _count(name: str, value: Any) -> int:

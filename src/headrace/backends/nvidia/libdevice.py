@@ -3,16 +3,12 @@ ptxas inlines no call."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
+from headrace import store
 from headrace.ir import F32, F64, I32, CompileError, DType, Elementwise, Extern
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.elementwise import each
@@ -130,25 +126,11 @@ def _called(name: str, params: Sequence[DType], returned: DType) -> str:
 
 
 def _cached_ptx(source: str, options: Sequence[str]) -> str:
-    """A cache that cannot be read or written only costs time."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "headrace"
-    directory = Path(os.environ.get("HEADRACE_CACHE_DIR") or default) / "libdevice"
-    path = directory / f"{hashlib.sha256(repr((source, options)).encode()).hexdigest()[:32]}.ptx"
-    with contextlib.suppress(OSError, UnicodeError):
-        digest, _, ptx = path.read_text().partition("\n")
-        if digest == _digest(ptx):
-            return ptx
-    ptx = _compile(source, options)
-    with contextlib.suppress(OSError):
-        directory.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=directory, delete=False) as file:
-            file.write(f"{_digest(ptx)}\n{ptx}")
-        os.replace(file.name, path)
-    return ptx
-
-
-def _digest(ptx: str) -> str:
-    return f"// {hashlib.sha256(ptx.encode()).hexdigest()}"
+    key = store.key(source, options)
+    if (ptx := store.read("libdevice", key)) is None:
+        ptx = _compile(source, options).encode()
+        store.write("libdevice", key, ptx)
+    return ptx.decode()
 
 
 def _compile(source: str, options: Sequence[str]) -> str:

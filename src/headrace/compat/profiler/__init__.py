@@ -14,8 +14,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from headrace.runtime import knobs
-from headrace.runtime.clock import Instant
+from headrace import knobs
+from headrace.compat.profiler.viewer import FORMAT
+from headrace.runtime.devices.timing import Instant
+
+__all__ = ["activate", "deactivate", "enter_scope", "exit_scope", "finalize", "scope", "start"]
 
 _UNREAD_SPANS = 4096  # more than this, and they are waited for and added up
 
@@ -70,7 +73,7 @@ def finalize(session: int | None = None, output_format: str = "") -> None:
     for number in list(_sessions) if session is None else [session]:
         done = _sessions.pop(number)
         done.read()
-        Path(f"{done.name}.hatchet").write_text(json.dumps(sorted(done.totals.items())))
+        Path(f"{done.name}.hatchet").write_text(json.dumps({"format": FORMAT, "spans": sorted(done.totals.items())}))
 
 
 def enter_scope(name: str, *, metrics: Metrics | None = None) -> None:

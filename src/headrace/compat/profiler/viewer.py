@@ -8,6 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+__all__ = ["parse", "print_tree"]
+
+FORMAT = 1  # of the file
 Tree = list[tuple[list[str], dict[str, float]]]
 
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -16,7 +19,10 @@ _PREFIXES = {"": 1, "g": 1e9, "t": 1e12}
 
 def parse(metrics: Sequence[str], filename: str) -> tuple[Tree, list[str]]:
     """A metric is one that was recorded, "count", or derived, such as "time/ms", "avg_time/us" or "tflop16/s"."""
-    spans = json.loads(Path(filename).read_text())
+    profile = json.loads(Path(filename).read_bytes())
+    if not isinstance(profile, dict) or profile.get("format") != FORMAT:
+        raise ValueError(f"{filename} is not a profile in Headrace's format {FORMAT}")
+    spans = profile["spans"]
     return [(path, {metric: _derive(metric, totals) for metric in metrics}) for path, totals in spans], list(metrics)
 
 

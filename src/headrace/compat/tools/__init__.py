@@ -1,3 +1,3 @@
 """`triton.tools`, the parent of `tensor_descriptor`."""
 
-from headrace.runtime import descriptor as tensor_descriptor
+from headrace.runtime.arguments import descriptor as tensor_descriptor

@@ -1,0 +1,3 @@
+"""Headrace's own version."""
+
+release = "0.1.0"

@@ -1,0 +1,127 @@
+"""One compilation, from a jit function to a binary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from headrace import frontend, ir, store
+from headrace.backends.binary import Binary
+from headrace.ir.plan import Guard
+from headrace.runtime.arguments.spelling import LOCAL, spell
+from headrace.runtime.kernels import code
+from headrace.runtime.kernels.code import Code
+from headrace.runtime.kernels.source import ASTSource
+from headrace.runtime.kernels.target import GPUTarget
+from headrace.runtime.options import LaunchOptions
+from headrace.targets import Target
+
+_RETREATS = {"overlap_dots": "overlap of dots", "specialize": "warp specialisation"}  # options, in the order given up
+_HARMLESS_SPILL_BYTES = 64
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """What a build needs of the Python function."""
+
+    key: str
+    kernel: ir.Kernel
+
+
+class Build:
+    """Each step is taken when its result is first needed: the interpreter needs no code, and the simulator no binary.
+
+    None is a cached_property, whose lock in Python 3.11 all instances share.
+    """
+
+    def __init__(
+        self,
+        src: ASTSource,
+        target: Target,
+        options: LaunchOptions,
+        refused: frozenset[Guard] = frozenset(),
+        kept: _Kept | None = None,
+    ) -> None:
+        self.src, self.target, self.options, self.refused, self._kept = src, target, options, refused, kept
+        self._source_key, arguments = kept.key if kept else src.hash(), spell(src.arguments)
+        self.is_portable = LOCAL not in arguments
+        self.hash = store.key(self._source_key, src.name, target, options, sorted(map(repr, refused)))
+        self.retreat: tuple[ir.Remark, ...] = ()  # why `vetted` chose this over a more ambitious build
+        self._code: Code | None = None
+        self._binary: Binary | None = None
+        self._vetted: Build | None = None
+
+    def tile_ir(self) -> ir.Kernel:
+        if self._kept:
+            return self._kept.kernel.clone()
+        options = self.options
+        with code.compiling:
+            kernel = frontend.build(
+                self.src.fn,
+                self.src.arguments,
+                debug=options.debug,
+                sanitize_overflow=options.sanitize_overflow,
+                fp32_default=options.default_dot_input_precision,
+                num_warps=options.num_warps,
+                target=GPUTarget.of(self.target),
+            )
+        kernel.name = self.src.name
+        return kernel
+
+    @property
+    def code(self) -> Code:
+        if self._code is None:
+            self._code = code.cached_code(self.hash, self._translate) if self.is_portable else self._translate()
+        return self._code
+
+    def _translate(self) -> Code:
+        return code.translate(self.tile_ir(), self.target, self.options, self.refused)
+
+    @property
+    def assembly(self) -> str:
+        return self.code.texts[self.target.language]
+
+    @property
+    def binary(self) -> Binary:
+        if self._binary is None:
+            self._binary = code.cached_binary(self.assembly, self.target, self.options.enable_fp_fusion)
+        return self._binary
+
+    def keep_tile_ir(self) -> None:
+        """From now on, variants can be made in a process where the Python function is gone."""
+        self._kept = _Kept(self._source_key, self.tile_ir())
+
+    def refusing(self, failed: frozenset[Guard]) -> Build:
+        """The same kernel, compiled without relying on these guards."""
+        if failed & self.refused:
+            raise ir.InvalidIR(f"the plan of {self.src.name} relies on guards that were refused: {failed}")
+        return Build(self.src, self.target, self.options, self.refused | failed, self._kept)
+
+    def vetted(self, prepare: Callable[[Build], object] = bool) -> Build:
+        """The build to load on a GPU: a plainer one, if the compiler's ambition has not survived the assembler.
+
+        `prepare` is given each candidate first.
+        """
+        if self._vetted is None:
+            prepare(self)
+            trouble = _trouble(self.binary) if self.code.plan.ambitious else ""
+            best = self._least_troubled(trouble, prepare) if trouble else self
+            self._vetted = best._vetted = best
+        return self._vetted
+
+    def _least_troubled(self, trouble: str, prepare: Callable[[Build], object]) -> Build:
+        tried = [self]
+        for switch, topic in _RETREATS.items():
+            if getattr(self.options, switch) and _trouble(tried[-1].binary):
+                plainer = Build(self.src, self.target, self.options.without(switch), self.refused, self._kept)
+                plainer.retreat = (ir.Remark("missed", topic, f"with it, {trouble}"),)
+                prepare(plainer)
+                tried.append(plainer)
+        return min(tried, key=lambda build: (bool(_trouble(build.binary)), build.binary.spill_bytes))
+
+
+def _trouble(binary: Binary) -> str:
+    """What the assembler has had to do that will cost much time, if anything."""
+    if any("serialized" in note for note in binary.notes):
+        return "the assembler makes each dot wait for the last"
+    return f"{binary.spill_bytes} bytes of registers spill" if binary.spill_bytes > _HARMLESS_SPILL_BYTES else ""

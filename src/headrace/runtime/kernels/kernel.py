@@ -1,0 +1,213 @@
+"""A compiled kernel as its users hold it: what it says of itself, and launching it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from headrace import ir, knobs
+from headrace.backends.binary import AssemblerError, Binary
+from headrace.ir.plan import Guard, LaunchPlan
+from headrace.runtime import devices
+from headrace.runtime.arguments.binding import Parameter
+from headrace.runtime.devices import Device, streams
+from headrace.runtime.kernels import code, direct, forms, recording
+from headrace.runtime.kernels.build import Build
+from headrace.runtime.launch import gpu, host, launcher, placement
+from headrace.runtime.launch.dispatch import Dispatcher
+from headrace.runtime.launch.hooks import LazyDict, with_hooks
+from headrace.runtime.launch.launcher import Engine, Launcher
+from headrace.runtime.launch.placement import Placement
+
+if TYPE_CHECKING:
+    from headrace.explain import Explanation, Report
+
+
+class _Unshared(dict[Any, Any]):
+    """A table of things that belong to this process. Inductor pickles kernels, and this comes back empty."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Unshared, ()
+
+
+class CompiledKernel:
+    """One specialisation of a jit function, for one chip. The members with an underscore are the runtime's own."""
+
+    def __init__(self, build: Build) -> None:
+        self._build, self.hash, self.src = build, build.hash, build.src
+        self.target, self.options, self.refused = build.target, build.options, build.refused
+        self.function: int | None = None
+        self._functions: dict[Device, int] = _Unshared()
+        self._launchers: dict[object, Launcher] = _Unshared()
+        self._variants: dict[frozenset[Guard], CompiledKernel] = _Unshared()
+        self._plainer: CompiledKernel | None = None
+
+    def __repr__(self) -> str:
+        return f"<CompiledKernel {self.src.name} for {self.target.name}>"
+
+    # What it says of itself.
+
+    @property
+    def name(self) -> str:
+        return self.plan.entry
+
+    @property
+    def plan(self) -> LaunchPlan:
+        return self._build.code.plan
+
+    @property
+    def binary(self) -> Binary:
+        return self._build.binary
+
+    @property
+    def remarks(self) -> tuple[ir.Remark, ...]:
+        return self._build.code.remarks + self._build.retreat
+
+    @property
+    def asm(self) -> Mapping[str, Any]:
+        return forms.Forms(self._build)
+
+    @property
+    def kernel(self) -> bytes:
+        return self.binary.cubin
+
+    @property
+    def n_regs(self) -> int:
+        return self.binary.registers
+
+    @property
+    def n_spills(self) -> int:
+        return self.binary.spill_bytes // 4
+
+    @cached_property
+    def metadata(self) -> Any:
+        return forms.metadata_of(self._build)
+
+    @cached_property
+    def packed_metadata(self) -> tuple[int, int, int]:
+        return self.options.num_warps, self.options.num_ctas, self.plan.shared_bytes
+
+    def launch_metadata(self, grid: Any, stream: int | None, *args: Any) -> LazyDict:
+        told = LazyDict({"name": self.src.name, "function": self.function, "stream": stream})
+        if describe := getattr(self.src.fn, "launch_metadata", None):
+            told.add(describe, (grid, self.metadata, dict(zip(self.src.fn.arg_names, args, strict=False))))
+        return told
+
+    def explain(self) -> Explanation:
+        """What the compiler made of each line, and why. Print it, show it in a notebook, or take `.html()`."""
+        from headrace.explain import Explanation
+
+        return Explanation(self._reports())
+
+    def _reports(self) -> list[Report]:
+        """One for the code that a GPU would load, and one for each variant that launches have needed."""
+        from headrace.explain import study
+
+        try:
+            shown, binary = self._vetted(), self._vetted().binary
+        except AssemblerError:
+            shown, binary = self, None
+        build, variants = shown._build, self._variants | shown._variants
+        with code.compiling:
+            report = study(
+                build.tile_ir(),
+                build.target,
+                build.options,
+                constants=self.src._constants_by_name(),
+                binary=binary,
+                refused=build.refused,
+                failed=frozenset().union(*variants),
+                remarks=build.retreat,
+            )
+        return [report, *(each for variant in variants.values() for each in variant._reports())]
+
+    # Its relatives.
+
+    def _vetted(self) -> CompiledKernel:
+        """The kernel to load on a GPU: see `Build.vetted`."""
+        if (best := self._build.vetted()) is not self._build and not self._plainer:
+            self._plainer = CompiledKernel(best)
+        return self._plainer or self
+
+    def _variant(self, failed: frozenset[Guard]) -> CompiledKernel:
+        if failed not in self._variants:
+            self._variants[failed] = CompiledKernel(self._build.refusing(failed))
+        return self._variants[failed]
+
+    # Launching.
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        """Launch with the arguments of the jit function. They must be such as this kernel was compiled for."""
+        return partial(self._call, grid)
+
+    def _call(self, grid: Any, *args: Any, stream: int | None = None) -> Any:
+        return self._launch(stream, grid, *args)
+
+    @property
+    def run(self) -> Callable[..., None]:
+        """Triton's lowest entry. Of the five handles and hooks between the stream and the arguments, none is needed."""
+        launch = self._launch
+
+        def run(x: int, y: int, z: int, stream: int, _1: Any, _2: Any, _3: Any, _4: Any, _5: Any, *args: Any) -> None:
+            launch(stream, (x, y, z), *args)
+
+        return run
+
+    @property
+    def _launch(self) -> Launcher:
+        if "direct" not in self._launchers:
+            parameters = direct.parameters_of(self.src)
+            dispatcher = Dispatcher(self.src.name, parameters, partial(self._resolve, parameters))
+            self._launchers["direct"] = dispatcher.launch_on
+        return self._launchers["direct"]
+
+    def _resolve(self, parameters: list[Parameter], args: Sequence[Any], options: object) -> tuple[Launcher, bool]:
+        where = placement.place(self.src.name, direct.checked_binding(self.src, parameters, args))
+        return with_hooks(self._launcher(where), where, self.launch_metadata, args)
+
+    def _launcher(self, where: Placement, idle: tuple[int, ...] = ()) -> Launcher:
+        """`idle` lists the slots that hold an integer which was compiled in."""
+        if where.device and self._vetted() is not self:
+            return self._vetted()._launcher(where, idle)
+        dry = bool(recording.current and recording.current.dry)
+        key = where.device, where.interpreted, dry, idle, streams.finder()
+        if key not in self._launchers:
+            self._launchers[key] = launcher.generate(
+                self.src.name,
+                self._on_gpu(where.device) if where.device else self._on_host(where, dry),
+                idle,
+                lambda failed: self._variant(failed)._launcher(where, idle),
+                self,
+            )
+        return self._launchers[key]
+
+    def _on_host(self, where: Placement, dry: bool) -> Engine:
+        build = self._build
+        if dry:
+            return host.DryRun(self.plan, build.code.names)
+        if where.interpreted:
+            return host.Interpreter(build.tile_ir())
+        return host.Simulator(self.plan, build.code.names, build.assembly)
+
+    def _on_gpu(self, device: Device) -> Engine:
+        function, cooperative = self._load(device), self.options.launch_cooperative_grid
+        if self.target.vendor == "hip":
+            return gpu.HipGpu(device, function, self.plan, cooperative)
+        return gpu.Gpu(device, function, self.plan, cooperative, self.options.launch_pdl)
+
+    def _load(self, device: Device) -> int:
+        if device not in self._functions:
+            plan = self.plan
+            if hook := knobs.runtime.kernel_load_start_hook:
+                hook(None, None, self.name, {}, self.hash)
+            self._functions[device] = device.load(self.binary.cubin, plan.entry, plan.threads, plan.shared_bytes)
+            self.function = self._functions[device]
+            if hook := knobs.runtime.kernel_load_end_hook:
+                hook(None, self.function, self.name, {}, self.hash)
+        return self._functions[device]
+
+    def _init_handles(self) -> None:
+        """Triton's name for loading the kernel on the current GPU, if there is one."""
+        if devices.is_available():
+            self._load(devices.device())

@@ -1,0 +1,103 @@
+"""A jit function with the types of its arguments, in the notation that `compile` takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from headrace import store
+from headrace.frontend import Aggregate, Argument, Constexpr, Descriptor, JitSource, Scalar
+from headrace.language import constexpr
+from headrace.runtime.arguments.arrays import dtype_of
+from headrace.runtime.arguments.binding import CONSTANT
+from headrace.runtime.arguments.spelling import snapshot, spell
+from headrace.runtime.errors import ArgumentTypeError
+
+Path = tuple[int, ...]
+"""A parameter's position, then positions within its tuples."""
+
+_DIVISIBILITY = "tt.divisibility"
+
+
+class ASTSource:
+    """`signature` gives each parameter a type, such as "*fp16", "i32", "tensordesc<bf16[64, 32]>", "constexpr" or a
+    tuple of those. `constexprs` gives values, by name or path. `attrs` may promise `{(0,): [["tt.divisibility", 16]]}`.
+    """
+
+    def __init__(
+        self,
+        fn: JitSource,
+        signature: Mapping[str, Any],
+        constexprs: Mapping[Any, Any] | None = None,
+        attrs: Mapping[Path, Any] | None = None,
+    ) -> None:
+        if not isinstance(fn, JitSource):
+            raise ArgumentTypeError(f"ASTSource needs a jit function, not a {type(fn).__name__}")
+        self.fn, self.name, self.signature, self.attrs = fn, fn.__name__, dict(signature), dict(attrs or {})
+        for name in (*signature, *(key for key in constexprs or () if not isinstance(key, tuple))):
+            if name not in fn.arg_names:
+                raise ArgumentTypeError(f"{self.name} has no parameter {name!r}")
+        self.constants: dict[Path, Any] = {
+            key if isinstance(key, tuple) else (fn.arg_names.index(key),): snapshot(value)
+            for key, value in (constexprs or {}).items()
+        }
+        self.arguments = {name: self._parse(signature.get(name), (i,)) for i, name in enumerate(fn.arg_names)}
+        self._take_given_name()
+
+    @classmethod
+    def _of(cls, fn: JitSource, arguments: dict[str, Argument]) -> ASTSource:
+        source, arguments = cls.__new__(cls), snapshot(arguments)
+        source.fn, source.name, source.arguments, source.constants, source.attrs = fn, fn.__name__, arguments, {}, {}
+        source.signature = {name: source._record(a, (i,)) for i, (name, a) in enumerate(arguments.items())}
+        source._take_given_name()
+        return source
+
+    def _take_given_name(self) -> None:
+        """`jit(repr=...)` names each specialisation."""
+        if name_for := getattr(self.fn, "_repr", None):
+            self.name = name_for(SimpleNamespace(signature=self.signature, constants=self._constants_by_name()))
+
+    def hash(self) -> str:
+        """A key for what would be compiled now: a callee may have been redefined since `fn.cache_key` was made."""
+        return store.key(self.fn.current_key(list(self.constants.values())), spell(self.arguments))
+
+    def _constants_by_name(self) -> dict[str, Any]:
+        return {name: given.value for name, given in self.arguments.items() if isinstance(given, Constexpr)}
+
+    def _parse(self, kind: Any, path: Path) -> Argument:
+        parameter = self.fn.params[path[0]]
+        if path in self.constants:
+            value = self.constants[path]
+            return Constexpr(value.value if isinstance(value, constexpr) else value)
+        if isinstance(kind, tuple | list):
+            items = tuple(self._parse(item, (*path, i)) for i, item in enumerate(kind))
+            return Aggregate(items, getattr(kind, "_fields", None))
+        if kind in (None, CONSTANT):
+            if len(path) == 1 and parameter.has_default:
+                return Constexpr(parameter.default)
+            raise ArgumentTypeError(f"{self.name}: {parameter.name} needs a {'value' if kind else 'type'}")
+        box = re.fullmatch(r"tensordesc<(\w+)\[([\d, ]+)\]>", str(kind))
+        try:
+            dtype = dtype_of(box[1] if box else kind)
+        except ArgumentTypeError:
+            raise ArgumentTypeError(f"{self.name}: {parameter.name} has the unknown type {kind!r}") from None
+        if box:
+            return Descriptor(dtype, tuple(map(int, box[2].split(","))))
+        return Scalar(dtype, 1 if dtype.is_float else dict(self.attrs.get(path, ())).get(_DIVISIBILITY, 1))
+
+    def _record(self, argument: Argument, path: Path) -> Any:
+        """The inverse of `_parse`."""
+        match argument:
+            case Constexpr(value):
+                self.constants[path] = value
+                return CONSTANT
+            case Aggregate(items):
+                return tuple(self._record(item, (*path, i)) for i, item in enumerate(items))
+            case Descriptor(dtype, block_shape):
+                return f"tensordesc<{dtype}{list(block_shape)}>"
+            case Scalar(dtype, divisor):
+                if divisor > 1:
+                    self.attrs[path] = [[_DIVISIBILITY, divisor]]
+                return dtype.name

@@ -1,0 +1,159 @@
+"""A launch plan as a generated function: check the guards, fetch the tensor maps, and submit.
+
+    def launch(grid, stream, array0, p0, array1, p1, p2):
+        x, y, z = ...
+        map0 = maps0[p0, p2]
+        start0, end0 = reach(array0)
+        start1, end1 = reach(array1)
+        held = (end0 <= start1 or end1 <= start0, map0 is not None, *verdicts[x, p2])
+        if False in held: return variants[held](grid, stream, array0, p0, array1, p1, p2)
+        <submit p0, p1, p2 and map0 to the engine>
+
+All but the last line is the same for a GPU and for the simulator.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from headrace.ir.plan import Addressable, Disjoint, Guard, LaunchPlan, Within
+from headrace.runtime.arguments.arrays import reach
+from headrace.runtime.errors import ArgumentTypeError, LaunchError
+from headrace.runtime.launch import scratch
+from headrace.runtime.launch.generated import define
+from headrace.runtime.launch.plans import EncodedMaps, Encoder, Memo, Verdicts, inputs
+
+Launcher = Callable[..., Any]
+"""Takes a grid, a stream or None, and the slots of a `Binding`."""
+
+_GRID_LIMITS = (1 << 31) - 1, 65535, 65535
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The end of a launcher. Its lines see `name`, `grid` and `stream`."""
+
+    lines: Sequence[str]
+    scope: Mapping[str, Any]
+
+
+class Engine(Protocol):
+    """Something that runs one compiled kernel."""
+
+    plan: LaunchPlan
+    place: int
+    multiprocessors: int
+    current_stream: Callable[[int], int]
+
+    @property
+    def encode_tensor_map(self) -> Encoder: ...
+
+    def submit(self, blocks: Sequence[str], values: Sequence[str], arrays: Sequence[str]) -> Submission:
+        """Given expressions for the grid of blocks, the entry point's parameters, and the owners of its pointers."""
+
+
+def generate(
+    name: str, engine: Engine, idle: Sequence[int], variant: Callable[[frozenset[Guard]], Launcher], result: object
+) -> Launcher:
+    """`variant` gives the launcher to use when some guards fail. The launcher returns `result`."""
+    plan, indices = engine.plan, range(len(engine.plan.params))
+    pointers = [i for i in indices if plan.params[i].startswith("*")]
+    slots = [slot for i in indices for slot in [f"array{i}"] * (i in pointers) + [f"p{i}"]]
+    for position in idle:
+        slots.insert(position, f"idle{position}")
+    values, arrays = [f"p{i}" for i in indices], [f"array{i}" for i in pointers]
+    scope: dict[str, Any] = {"name": name, "result": result, "reach": reach, "checked_grid": checked_grid}
+    scope["current_stream"] = engine.current_stream
+    body = [
+        "match grid:",
+        "    case (x,): y = z = 1",
+        "    case (x, y): z = 1",
+        "    case (x, y, z): pass",
+        "    case _: x, y, z = checked_grid(name, grid)",
+        "if not (x and y and z): return result",
+    ]
+    for i, tensor_map in enumerate(plan.tensor_maps):
+        maps = scope[f"maps{i}"] = EncodedMaps(name, tensor_map, engine.encode_tensor_map, Addressable() in plan.guards)
+        body.append(f"map{i} = maps{i}[{_key(maps)}]")
+        values.append(f"map{i}")
+    if plan.guards:
+        body += _guard_lines(plan, pointers, variant, scope)
+        body.append(f"if False in held: return variants[held](grid, stream, {', '.join(slots)})")
+    body.append(f"if stream is None: stream = current_stream({engine.place})")
+    blocks = ["x", "y", "z"]
+    if plan.resident:
+        most = max(plan.resident * engine.multiprocessors // plan.cluster, 1)
+        body.append(f"if (programs := x * y * z) > {most:d}: programs = {most:d}")
+        blocks = ["programs", "1", "1"]
+    if plan.cluster > 1:
+        blocks[0] += f" * {plan.cluster:d}"
+    if plan.scratch_bytes:
+        size = f"int({' * '.join(blocks)}) * {plan.scratch_bytes:d}"
+        body.append(f"checked_grid(name, grid); spare, address = allocate(name, {size}, stream, {engine.place})")
+        scope["allocate"], values, arrays = scratch.allocate, [*values, "address"], [*arrays, "spare"]
+    submission = engine.submit(blocks, values + ["x", "y", "z"] * bool(plan.resident), arrays)
+    body += [*submission.lines, "return result"]
+    return define(name, ["grid", "stream", *slots], body, {**scope, **submission.scope})
+
+
+def _guard_lines(
+    plan: LaunchPlan, pointers: Sequence[int], variant: Callable[[frozenset[Guard]], Launcher], scope: dict[str, Any]
+) -> list[str]:
+    """Lines that set `held`, by which `variants` is keyed."""
+    simple = [guard for guard in plan.guards if not isinstance(guard, Within)]
+    compared = {i for guard in simple if isinstance(guard, Disjoint) for i in (guard.first, guard.second)}
+    order: list[Guard] = [*simple]
+    conditions = [_condition(guard, plan) for guard in simple]
+    # Addresses change far more often than sizes do, so the guards on each are remembered apart.
+    ranges: dict[bool, list[Within]] = {}
+    for guard in plan.guards:
+        if isinstance(guard, Within):
+            on_address = any(kind == "param" and i in pointers for kind, i in inputs(guard.expression))
+            ranges.setdefault(on_address, []).append(guard)
+    for i, guards in enumerate(ranges.values()):
+        verdicts = scope[f"verdicts{i}"] = Verdicts(guards)
+        conditions.append(f"*verdicts{i}[{_key(verdicts)}]")
+        order += guards
+    scope["variants"] = _Variants(order, variant)
+    held = conditions[0][1:] if len(ranges) == 1 and not simple else f"({', '.join(conditions)},)"
+    return [*(f"start{i}, end{i} = reach(array{i})" for i in sorted(compared)), f"held = {held}"]
+
+
+def _key(memo: Memo[Any]) -> str:
+    return "(" + "".join(f"p{i:d}, " if kind == "param" else f"{'xyz'[i]}, " for kind, i in memo.inputs) + ")"
+
+
+def _condition(guard: Disjoint | Addressable, plan: LaunchPlan) -> str:
+    match guard:
+        case Disjoint(a, b):
+            return f"end{a:d} <= start{b:d} or end{b:d} <= start{a:d}"
+        case Addressable():
+            return " and ".join(f"map{i} is not None" for i in range(len(plan.tensor_maps))) or "True"
+
+
+class _Variants(dict[tuple[bool, ...], Launcher]):
+    """A launcher for each way in which the guards can fail, made when they first do."""
+
+    def __init__(self, guards: Sequence[Guard], make: Callable[[frozenset[Guard]], Launcher]) -> None:
+        self._guards, self._make = guards, make
+
+    def __missing__(self, held: tuple[bool, ...]) -> Launcher:
+        failed = frozenset(guard for guard, holds in zip(self._guards, held, strict=True) if not holds)
+        launcher = self[held] = self._make(failed)
+        return launcher
+
+
+def checked_grid(kernel: str, grid: Any) -> tuple[int, int, int]:
+    try:
+        sizes = [operator.index(size) for size in grid]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3:
+        raise ArgumentTypeError(f"{kernel}: a grid is a tuple of one to three integers, not {grid!r}") from None
+    x, y, z = [*sizes, 1, 1][:3]
+    if not all(0 <= size <= limit for size, limit in zip((x, y, z), _GRID_LIMITS, strict=True)):
+        raise LaunchError(f"{kernel}: the grid {tuple(sizes)} must lie between zero and {_GRID_LIMITS}") from None
+    return x, y, z

@@ -1,0 +1,52 @@
+"""Where a launch runs, which follows from where its arrays are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from headrace import knobs
+from headrace.runtime import devices
+from headrace.runtime.arguments.arrays import HOST, NOWHERE
+from headrace.runtime.arguments.binding import Binding
+from headrace.runtime.errors import LaunchError
+from headrace.targets import TARGETS, Target
+
+
+@dataclass(frozen=True)
+class Placement:
+    target: Target
+    device: devices.Device | None = None  # None for the host
+    interpreted: bool = False
+    settled: bool = False  # whether the arrays' own places decide it, whatever the environment says
+
+
+def on_host() -> Placement:
+    if (name := knobs.runtime.target) not in TARGETS:
+        raise LaunchError(f"HEADRACE_TARGET is {name!r}, but Headrace has only {', '.join(TARGETS)}")
+    return Placement(TARGETS[name], interpreted=knobs.runtime.interpret)
+
+
+def by_default() -> Placement:
+    """For a launch that has no arrays."""
+    if knobs.runtime.interpret or not devices.is_available():
+        return on_host()
+    device = devices.device()
+    return Placement(device.target, device, settled=len(device.driver.devices) == 1)
+
+
+def place(kernel: str, binding: Binding, *, running: bool = True) -> Placement:
+    on_gpus = {view.place: name for name, _, view in binding.views[::-1] if view.place >= 0}
+    for name, array, view in binding.views:
+        if view.place == NOWHERE and running:
+            raise LaunchError(f"{kernel}: argument {name} has no memory on the host or on a GPU")
+        if view.place == HOST and on_gpus and view.address and not getattr(array, "is_pinned", bool)():
+            other = next(iter(on_gpus.values()))
+            raise LaunchError(f"{kernel}: argument {name} is on the host, but {other} is on a GPU: move one of them")
+    places = {view.place for _, _, view in binding.views}
+    if not on_gpus:
+        return on_host() if HOST in places else by_default()
+    if len(on_gpus) > 1 and devices.driver().current_index() not in on_gpus:
+        where = ", ".join(f"{name} is on GPU {index}" for index, name in sorted(on_gpus.items()))
+        raise LaunchError(f"{kernel}: {where}, and none of those is the current device")
+    device = devices.device(next(iter(on_gpus)) if len(on_gpus) == 1 else None)
+    return Placement(device.target, device, settled=len(places) == 1)

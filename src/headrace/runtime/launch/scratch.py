@@ -1,0 +1,46 @@
+"""The global memory in which kernels build the descriptors that the launcher cannot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from headrace.runtime.arguments.arrays import EVERYTHING, HOST, view_of
+from headrace.runtime.errors import LaunchError
+
+Allocator = Callable[[int, int, int | None], Any]
+"""From a size, an alignment and a stream to an array, which must stay valid for the work queued on that stream."""
+
+_ALIGNMENT = 128
+_allocator: Allocator | None = None
+
+
+def NullAllocator() -> None:
+    """What Triton's users give `set_allocator` to have none."""
+
+
+def set_allocator(allocator: Allocator | None) -> None:
+    """Say where kernels get scratch memory, in every thread."""
+    global _allocator
+    _allocator = allocator
+
+
+def allocate(kernel: str, size: int, stream: int, place: int) -> tuple[Any, int]:
+    """An array of at least `size` bytes, and an aligned address in it."""
+    if _allocator is None:
+        raise LaunchError(
+            f"{kernel} makes tensor descriptors as it runs, which needs memory, but no allocator is set\n"
+            "  hint: triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda'))"
+        )
+    if place == HOST:  # the allocator may give device memory; it is asked for only so that its absence shows here too
+        import numpy as np
+
+        array: Any = np.zeros(size + _ALIGNMENT, np.uint8)
+        return array, -array.ctypes.data % _ALIGNMENT + array.ctypes.data
+    array = _allocator(size, _ALIGNMENT, stream)
+    view = view_of(array)
+    if view is None or view.place != place or view.address % _ALIGNMENT:
+        raise LaunchError(f"the allocator must give {kernel} an array on GPU {place}, aligned to {_ALIGNMENT} bytes")
+    if view.reach != EVERYTHING and view.reach[1] - view.address < size:
+        raise LaunchError(f"the allocator gave {kernel} {view.reach[1] - view.address} bytes, not {size}")
+    return array, view.address

@@ -1,0 +1,1 @@
+"""The parts of an autotuner: its candidates, and compiling and timing them."""
