@@ -341,7 +341,7 @@ def test_a_copy_that_the_chip_cannot_do_takes_the_register_path_with_just_its_ow
     code = check(filled, whole(5, 1024), whole(5, 1024, seed=1), blank(1024), 5, chip="gfx950", use_async_copy=True)
 
     assert (stages(code, ir.WriteShared), stages(code, ir.CopyAsync), code.rings) == ([0], [0], [2, 3])
-    assert "something else than zero" in code.missed("direct copy")[0].message
+    assert "something other than zero" in code.missed("direct copy")[0].message
 
 
 def test_a_tile_too_small_for_every_lane_to_copy_takes_the_register_path():

@@ -88,4 +88,6 @@ def _place(lives: list[_Life]) -> int:
 def _fullest_moment(lives: list[_Life]) -> str:
     moments = ([other.region for other in lives if other.first <= life.first <= other.last] for life in lives)
     fullest = max(moments, key=lambda regions: sum(region.size for region in regions))
-    return "\n".join(f"  {region.size:7} bytes  {region.purpose}, at {region.location}" for region in fullest)
+    fullest.sort(key=lambda region: -region.size)
+    lines = [f"  {region.size:7} bytes  {region.purpose}, at {region.location}" for region in fullest]
+    return "\n".join([*lines, "  hint: these are needed at once, even with no pipelining: use smaller blocks"])

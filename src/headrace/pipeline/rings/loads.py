@@ -130,7 +130,8 @@ class _RingBuilder:
         ring.depth = last - place_of(ring.load).stage + ring.lag
         how = "bulk copies" if isinstance(ring.load, ir.LoadBox) else "asynchronous copies"
         read = ", which the tensor cores read in place" if readers else ""
-        self.remarks.done(ring.load.location, "prefetch", f"{how} into a ring of {ring.depth} buffers{read}")
+        buffers = f"a ring of {ring.depth} buffers" if ring.depth > 1 else "one buffer"
+        self.remarks.done(ring.load.location, "prefetch", f"{how} into {buffers}{read}")
         return ring
 
     def allocate(self, b: Builder, ring: _Ring) -> Value:

@@ -102,7 +102,7 @@ def _direct_copy(load: ir.Load, vector: Vector, target: Target, warps: int, rema
     if size and load.other is None:
         return replace(vector, width=size // itemsize)
     sizes = " or ".join(map(str, target.direct_copy_bytes))
-    reason = "it fills with something else than zero" if size else f"every lane must copy {sizes} bytes at a time"
+    reason = "it fills with something other than zero" if size else f"every lane must copy {sizes} bytes at a time"
     remarks.missed(load.location, "direct copy", f"{reason}, so it goes through registers")
     return None
 
@@ -171,7 +171,8 @@ def build_rings(kernel: Kernel, loop: For, rings: list[StreamRing], remarks: Rem
         for reader in ring.readers:
             _read(_at(edits.before(reader.site), ring.route.read), reader, allocations[load], slots[key])
         how = "direct copies" if ring.copied else "through registers"
-        remarks.done(load.location, "prefetch", f"{how} into a ring of {depth} buffers")
+        buffers = f"a ring of {depth} buffers" if depth > 1 else "one buffer"
+        remarks.done(load.location, "prefetch", f"{how} into {buffers}")
     if copies:  # the commit belongs to the first stage, so that every trip of the prologue makes one
         _at(edits.after(copies[-1].load), replace(copies[-1].route.write, stage=0)).add(ir.CommitCopies())
     edits.apply()

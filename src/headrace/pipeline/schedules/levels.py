@@ -65,7 +65,11 @@ class Scheduler:
         for op, (stage, cluster) in self.spots.items():
             op.placement = Placement(stage, clusters.index(cluster))
         normalize_schedule(loop)
-        self.remarks.done(loop.location, "pipelining", f"{last + 1} stages, with {len(distances)} loads running ahead")
+        self.announce(last + 1, len(distances))
+
+    def announce(self, stages: int, loads: int) -> None:
+        ahead = f"{loads} load{'s' * (loads != 1)} running ahead"
+        self.remarks.done(self.loop.location, "pipelining", f"{stages} stages, with {ahead}")
 
     def loop_obstacle(self) -> str | None:
         for op in self.loop.body.walk():
@@ -86,18 +90,21 @@ class Scheduler:
         moved = ir.Block(ops=[op for op in self.ops if op in needs or op is load])
         guards = []
         for writer in (op for op in self.loop.body.walk() if op.effects & Effect.WRITES):
-            what = f"the {writer.mnemonic}" + (f" at line {writer.location.line}" if writer.location else "")
+            where = f" at line {writer.location.line}" if writer.location else ""
+            what = f"the {writer.mnemonic.removesuffix('_box')}{where}"
             for reader in (op for op in moved.walk() if op.effects & Effect.READS):
                 separation = self.effects.separation(reader, writer)
                 if separation is None:
-                    return self.refuse(load, f"{what} may write the memory that it reads")
+                    hint = "if a trip reads what the last one stored, carry that in a variable instead"
+                    return self.refuse(load, f"{what} may write the memory that it reads", hint)
                 if not self.guards.allow(separation):
-                    return self.refuse(load, f"{what} writes an argument that may overlap the one it reads")
+                    hint = "pass arrays that are not slices of one storage"
+                    return self.refuse(load, f"{what} writes an argument that may overlap the one it reads", hint)
                 guards += separation
         return self.guards.assume(*guards)
 
-    def refuse(self, load: Op, reason: str) -> bool:
-        self.remarks.missed(load.location, "prefetch", reason)
+    def refuse(self, load: Op, reason: str, hint: str | None = None) -> bool:
+        self.remarks.missed(load.location, "prefetch", reason, hint)
         return False
 
     def distances(self, loads: list[Op], budget: int) -> dict[Op, int]:

@@ -106,7 +106,7 @@ class _StreamScheduler(Scheduler):
         rings = [ring for ring in plans if ring]
         self.place(table, levels, rings)
         build_rings(kernel, loop, rings, self.remarks)
-        self.remarks.done(loop.location, "pipelining", f"{stages} stages, with {len(levels)} loads running ahead")
+        self.announce(stages, len(levels))
 
     def loop_obstacle(self) -> str | None:
         if self.loop.body.find(ir.Print):

@@ -106,9 +106,8 @@ class _Judge:
             for reader in readers:
                 separation = None if hazard.effects & Effect.ORDERS else self.effects.separation(reader, hazard)
                 if separation is None or not self.guards.allow(separation):
-                    return (
-                        f"the load at line {_line(reader)} may not pass the {hazard.mnemonic} at line {_line(hazard)}"
-                    )
+                    what = hazard.mnemonic.removesuffix("_box")
+                    return f"the load at line {_line(reader)} may not pass the {what} at line {_line(hazard)}"
                 self.separations[load] += separation
         return None
 

@@ -52,9 +52,8 @@ def split_into_teams(
         first_warp = top.add(ir.Team(first_warp, size, code)).next_warp
     kernel.body.ops = top.ops
     sizes = " + ".join(map(str, division.warps.values()))
-    remarks.done(
-        kernel.location, "warp specialisation", f"teams of {sizes} warps; channels between them: {len(channels)}"
-    )
+    links = f"{len(channels)} channel{'s' * (len(channels) != 1)}"
+    remarks.done(kernel.location, "warp specialisation", f"teams of {sizes} warps, with {links} between them")
 
 
 def _has_stages(block: Block) -> bool:
