@@ -51,7 +51,7 @@ def _overlap(pipeline: Pipeline) -> str:
         return f"{pipeline.stages} stages"
     verb = "runs" if teams[0].startswith("warp ") else "run"
     trips = counted(pipeline.stages - 1, "trip")
-    return f"{pipeline.stages} stages: {teams[0]} {verb} up to {trips} ahead of {teams[-1]}"
+    return f"{teams[0]} {verb} up to {trips} ahead of {teams[-1]}"
 
 
 def _obstacle(

@@ -85,7 +85,7 @@ def _report(report: Report) -> Iterator[str]:
     yield "<h3>Resources</h3>"
     yield from map(_resource, report.resources)
     spills = "" if report.spill_bytes is None else f"; {counted(report.spill_bytes, 'byte')} spilled"
-    yield f"<p><b>occupancy</b> {escape(report.occupancy)}{spills}</p>"
+    yield f"<p><b>occupancy:</b> {escape(report.occupancy)}{spills}</p>"
     if report.guards:
         assumed = [guard for guard in report.guards if guard.state == "assumed"]
         yield f"<h3>Guards</h3><p>{_faint(_GUARDS)}</p>"
@@ -99,7 +99,7 @@ def _summary(report: Report) -> Iterator[str]:
     """What most readers have come for."""
     yield from (_note(note, note.line) for note in report.loops)
     for resource in report.resources:
-        most = next((f", most of all for {share.line}" for share in resource.shares if share.line), "")
+        most = next((f"; the largest part is for {share.line}" for share in resource.shares if share.line), "")
         yield _note(Note(None, "became", resource.name, resource.summary + most))
 
 
@@ -114,7 +114,7 @@ def _listing(listing: Listing, report: Report) -> str:
 def _note(note: Note, where: Line | None = None) -> str:
     hint = f" <i>Hint: {escape(note.hint)}.</i>" if note.hint else ""
     words = f"<span>{escape(note.message)}.{hint} {_faint(where)}</span>"
-    return f'<div class="note {note.outcome}"><b>{escape(note.heading)}</b> {words}</div>'
+    return f'<div class="note {note.outcome}"><b>{escape(note.heading)}:</b> {words}</div>'
 
 
 def _table(rows: Iterable[Sequence[str]]) -> str:
@@ -125,16 +125,16 @@ def _table(rows: Iterable[Sequence[str]]) -> str:
 def _resource(resource: Resource) -> str:
     remarks = [f"{remark[0].upper()}{remark[1:]}." for remark in resource.remarks]
     remarks += [_ESTIMATE] * (resource.name == "registers" and bool(resource.shares))
-    if mapped := any(share.start is not None for share in resource.shares):
+    if any(share.start is not None for share in resource.shares):
         gauge = f'<div class="wide">{draw_memory(resource)}</div>'
     else:
         percent = min(100 * (resource.used or 0) / resource.limit, 100)
         gauge = f'<div class="meter"><div style="width:{percent:.1f}%"></div></div>'
     rows = (
-        (f"{share.amount:,}", _key(i) * mapped + escape(share.description), _faint(share.line))
+        (f"{share.amount:,}", _key(i) * (share.start is not None) + escape(share.description), _faint(share.line))
         for i, share in enumerate(resource.shares)
     )
-    heading = f"<p><b>{escape(resource.name)}</b> {escape(resource.summary)}. {_faint(' '.join(remarks))}</p>"
+    heading = f"<p><b>{escape(resource.name)}:</b> {escape(resource.summary)}. {_faint(' '.join(remarks))}</p>"
     return heading + gauge + _table(rows)
 
 

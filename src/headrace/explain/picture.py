@@ -44,7 +44,9 @@ def draw_memory(resource: Resource) -> str:
     scale, shapes = _MAP / resource.limit, []
     lanes: list[list[range]] = []
     for i, share in enumerate(resource.shares):
-        span = range(share.start or 0, (share.start or 0) + share.amount)
+        if share.start is None:
+            continue
+        span = range(share.start, share.start + share.amount)
         free = (lane for lane in lanes if all(span.start >= other.stop or other.start >= span.stop for other in lane))
         if (lane := next(free, None)) is None:
             lanes.append(lane := [])

@@ -169,7 +169,8 @@ class Report:
         )
 
     def notes_at(self, line: Line | None) -> list[Note]:
-        return [note for note in self.notes if note.line == line]
+        """A loop's verdict comes first."""
+        return sorted((note for note in self.notes if note.line == line), key=lambda note: note.topic != "pipelining")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,7 @@ from headrace.targets import Target
 
 _REGISTER_GRAIN, _SCHEDULERS = 8, 4
 _SHARED = "shared memory"
+_CRUMB = 256  # bytes
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def shared_memory(lowered: Lowered, target: Target, pipelines: Sequence[Pipeline
         more, reserved = occupancy.blocks + 1, target.reserved_shared_bytes
         most = (target.shared_bytes + reserved) // more - reserved
         remarks.append(f"at {most:,} bytes or fewer, a multiprocessor would hold {counted(more, 'block')}")
-    return Resource(_SHARED, "bytes", lowered.shared_bytes, target.shared_bytes, _overlaid(placed), tuple(remarks))
+    shares = _gathered(_overlaid(placed))
+    return Resource(_SHARED, "bytes", lowered.shared_bytes, target.shared_bytes, shares, tuple(remarks))
 
 
 def tensor_memory(kernel: ir.Kernel, target: Target) -> Iterator[Resource]:
@@ -79,3 +82,17 @@ def _overlaid(shares: Iterable[Share]) -> tuple[Share, ...]:
         found.append(replace(share, reused=(own & taken).bit_count()))
         taken |= own
     return tuple(found)
+
+
+def _gathered(shares: Sequence[Share]) -> tuple[Share, ...]:
+    """Crumbs with one purpose, such as the signals of every ring, are listed as one."""
+    groups: dict[object, list[Share]] = defaultdict(list)
+    for share in shares:
+        groups[share.what if share.amount <= _CRUMB else share].append(share)
+
+    def merged(group: list[Share]) -> Share:
+        first, own = group[0], sum(share.amount - share.reused for share in group)
+        line = first.line if all(share.line == first.line for share in group) else None
+        return Share(own, f"{first.what}, {len(group)} times", line) if own else replace(first, line=line)
+
+    return largest_first(merged(group) if len(group) > 1 else group[0] for group in groups.values())

@@ -70,7 +70,7 @@ def _difference(report: Report, before: Report) -> Report:
 def _line(line: Line | None, notes: list[Note]) -> Iterator[RenderableType]:
     if line:
         yield _Paragraph((f"{line}  ", "dim"), linecache.getline(line.file, line.number).strip())
-    for note in sorted(notes, key=lambda note: note.topic != "pipelining"):
+    for note in notes:
         if note.heading != "bulk copy":  # that it became one is said already
             yield _Paragraph((f"{note.heading}: ", _STYLES[note.outcome]), note.message, indent=4)
             if note.hint:
