@@ -157,6 +157,8 @@ def _loop(b: Builder, loop: For | ir.While) -> None:
         ]
         most = len(left)
     top = Builder(like=loop)
+    if _reads_sums_twice(loop):
+        top.add(ir.WaitDots(len(aged)))
     if any(flight.releases for flight in aged):
         later = top.compare("ne", loop.index, loop.start)
         aged = [replace(flight, releases=tuple(op.changed(when=later) for op in flight.releases)) for flight in aged]
@@ -165,6 +167,17 @@ def _loop(b: Builder, loop: For | ir.While) -> None:
         _drain_on_exit(b, loop, left)
     else:
         b.add(loop)
+
+
+def _reads_sums_twice(loop: For) -> bool:
+    """Whether a trip both updates a carried accumulator and uses it elsewhere, with several dots about.
+
+    ptxas then forgets that the previous trip waited for it, and would wait for whichever dots are in flight at the
+    second read. A wait at the top, though it has nothing to do, reminds it.
+    """
+    sums = [arg for arg, value in zip(loop.carried, loop.body.yields, strict=True) if isinstance(value.op, Dot)]
+    shared = any(sum(arg in op.inputs() for op in loop.body.ops) > 1 for arg in sums)
+    return shared and sum(isinstance(op, Dot) and op.unit == "warpgroup" for op in loop.body.ops) > 1
 
 
 def _renamed(flight: _Flight, names: dict[Value, Value]) -> _Flight:
