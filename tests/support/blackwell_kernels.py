@@ -8,6 +8,10 @@ from compiling import blank, tile, whole
 import headrace as triton
 import headrace.language as tl
 from headrace import ir
+from headrace.compiler import compile_kernel
+from headrace.ir.text import parse_kernel, print_kernel
+from headrace.ir.verify import verify
+from headrace.targets import Options, target_named
 
 check = partial(compiling.check, chip="sm_100", infer_boxes=True, persistent=True, specialize=True, overlap_dots=True)
 PLAIN = {"specialize": False, "infer_boxes": False}
@@ -88,6 +92,19 @@ def attention_arguments(steps):
     return whole(128, 32), whole(max(steps, 1), 64, 32), whole(max(steps, 1), 64, 32, seed=1), blank(128, 32), steps
 
 
+def partitioned(kernel, *args, chip="sm_100", **keywords):
+    """The IR as it reads back from its text, once its ops have partitions. Pointers stay pointers."""
+    constants = {name: keywords.pop(name) for name in list(keywords) if name.isupper()}
+    options, texts = Options(persistent=False, **PLAIN | keywords), {}
+
+    def keep(name, job):
+        texts[name] = print_kernel(job.kernel)
+
+    compile_kernel(compiling.lift(kernel, *args, **constants), target_named(chip), options, watch=keep)
+    verify(found := parse_kernel(texts["partition"]))
+    return found
+
+
 def slots(kernel, holds="sums"):
     """The number of buffers of each allocation of tensor memory."""
     return [op.type.slots or 1 for op in kernel.find(ir.AllocTensor) if op.type.holds == holds]
@@ -111,3 +128,12 @@ def story(block):
         elif type(op) in names and [names[type(op)], *words[-1:]] != ["copy", "copy"]:
             words.append(names[type(op)])
     return " ".join(words)
+
+
+def teams(code):
+    return [team.body for team in code.expanded.find(ir.Team)]
+
+
+def having(code, kind, test=lambda op: True):
+    """The teams that run such an op."""
+    return [i for i, body in enumerate(teams(code)) if any(map(test, body.find(kind)))]

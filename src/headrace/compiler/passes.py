@@ -64,7 +64,7 @@ def partition(job: Job) -> None:
     job.persistent = options.persistent and optimize.make_persistent(kernel, job.guards, remarks)
     optimize.restart_accumulators(kernel)
     _use_tensor_memory(job)
-    pipeline.partition_around_mmas(kernel, job.warps)
+    pipeline.partition_around_mmas(kernel, job.warps, job.guards)
     pipeline.tag_loops(kernel)
 
 

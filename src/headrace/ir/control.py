@@ -53,6 +53,10 @@ class For(Op):
     def carried(self) -> list[Value]:
         return self.body.args[1:]
 
+    @property
+    def is_innermost(self) -> bool:
+        return not any(isinstance(op, For | While) for op in self.body.walk())
+
     def infer(self) -> Iterable[Type]:
         bound = self.start.type
         self.require(bound == self.stop.type == self.step.type, "needs bounds of one type")

@@ -163,6 +163,12 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.attribute_fields}
 
+    def walk(self) -> Iterator[Op]:
+        """This op, and all that is inside it."""
+        yield self
+        for region in self.regions:
+            yield from region.walk()
+
     def inputs(self) -> list[Value]:
         """The operands, and whatever the regions use from outside the op."""
         if not self.region_fields:

@@ -105,7 +105,7 @@ class WriteShared(Op):
 
 @op("counter", Effect.SHARED)
 class Counter(Op):
-    """A position in a ring of `slots`, starting at the first slot with phase zero. Only `advance` may use it."""
+    """A position in a ring of `slots`, starting at the first slot with phase zero. It is no number to compute with."""
 
     slots: int
 
@@ -122,6 +122,11 @@ class Advance(Op):
 
     def infer(self) -> Iterable[Type]:
         return (Tile((), I32),) * 2
+
+
+@op("peek", Effect.SHARED)
+class Peek(Advance):
+    """Give a counter's slot and phase, and leave it where it is."""
 
 
 @op("copy_async", Effect.READS | Effect.SHARED)

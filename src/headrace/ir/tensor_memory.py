@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from headrace.ir.core import Effect, Op, Value, op
-from headrace.ir.shared import Advance, Slot
+from headrace.ir.shared import Slot
 from headrace.ir.types import I32, TensorBuffer, Tile, Type
 
 
@@ -60,11 +60,6 @@ class TensorSlot(Slot):
     def infer(self) -> Iterable[Type]:
         self.require(isinstance(self.ring.type, TensorBuffer) and self.ring.type.slots, "needs a ring")
         return (replace(tensor_buffer_of(self.ring), slots=None),)
-
-
-@op("peek", Effect.SHARED)
-class Peek(Advance):
-    """Give a counter's slot and phase, and leave it where it is."""
 
 
 @op("read_tensor", Effect.READS_SHARED)

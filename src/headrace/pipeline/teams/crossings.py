@@ -76,7 +76,7 @@ class Division:
         ahead as their loop's `num_stages` asks. What lasts for a whole inner loop has one slot.
         """
         source, loop = crossing.source, self.uses.innermost_loop(crossing.source)
-        if not isinstance(loop, For) or any(isinstance(op, For | ir.While) for op in loop.body.walk()):
+        if not isinstance(loop, For) or not loop.is_innermost:
             return 1
         sent = stage_of(crossing.sender, source, self.uses)
         lags = [stage_of(team, source, self.uses) - sent for team in crossing.readers]
@@ -92,8 +92,10 @@ class Division:
     def _warps_of(self, team: int) -> int:
         """One warp is enough to issue bulk copies or MMAs. Work on tiles takes a warpgroup."""
         needs = self._needs[team]
+        if any(isinstance(op, ir.Mma) for op in needs):
+            return WARPGROUP if any(isinstance(op, ir.WriteTensor) for op in needs) else 1
         tiles = any(isinstance(v, Value) and v.is_tensor and not isinstance(v.op, ir.LoadBox) for v in needs)
-        return WARPGROUP if tiles and not any(isinstance(op, ir.Mma) for op in needs) else 1
+        return WARPGROUP if tiles else 1
 
     def _crossing(self, value: Value, source: Op, sender: int) -> Crossing | None:
         teams = [team for team, needs in self._needs.items() if team != sender and value in needs]

@@ -12,7 +12,7 @@ from headrace import ir
 from headrace.analysis import Uses
 from headrace.ir import For, Kernel, Op, Partitions
 
-DEFAULT, PRODUCER = 0, 1
+DEFAULT, PRODUCER, MMA = range(3)  # by hand, the MMAs may be given a later one
 _MMA_STAGE = 1
 
 

@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 from headrace import ir
 from headrace.analysis import Effects, Guards, Uses
-from headrace.ir import Effect, For, Kernel, Op, Remarks
+from headrace.ir import Dot, Effect, For, Kernel, LoadBox, Op, Remarks
 from headrace.ir.plan import Disjoint
 from headrace.pipeline.body import through_permutes
 from headrace.pipeline.rings.loads import can_copy_asynchronously
-from headrace.pipeline.teams.partitions import PRODUCER, is_partitioned
+from headrace.pipeline.teams.partitions import MMA, PRODUCER, is_partitioned
 
 
 def choose_producer(
@@ -23,36 +23,70 @@ def choose_producer(
     """Serves the loops that ask for it and, if `unasked`, those with warpgroup dots. Partitions already there stand."""
     if is_partitioned(kernel):
         return
-    uses = Uses(kernel.body)
-    dots = [dot for dot in kernel.find(ir.Dot) if dot.unit in ("warpgroup", "tensor")]
-    asking = [loop for loop in kernel.find(For) if loop.warp_specialize]
-    busy = [loop for dot in dots if isinstance(loop := uses.innermost_loop(dot), For) and stages_of(loop) > 1]
-    loops = list(dict.fromkeys(asking + busy * unasked))
-    if not loops:
+    survey = _Survey(kernel, unasked, stages_of)
+    if not survey.loops:
         return
-    feeding = uses.closure(kernel.find(ir.Dot))
-    inside = {op for loop in loops for op in loop.body.walk()}
-    loads = [op for op in kernel.body.walk() if can_copy_asynchronously(op) and op.result.shape]
-    wanted = [op for op in loads if op in inside and (op in feeding or (not dots and isinstance(op, ir.LoadBox)))]
-    # What a load's own address needs is simply loaded by the producer, for itself.
-    addressing = uses.closure(value for op in wanted for value in op.operands)
-    wanted = [op for op in wanted if op not in addressing and (isinstance(op, ir.LoadBox) or _is_beside_dot(op, uses))]
-    judge = _Judge(kernel, uses, guards)
-    reason = _obstacle(kernel, warps, wanted) or next(filter(None, map(judge.obstacle, wanted)), None)
-    if reason is None and not asking and (slow := _slow_operand(dots, inside)):
-        reason = f"the load at line {_line(slow)} cannot be copied asynchronously"
+    judge, needed = _Judge(kernel, survey.uses, guards), survey.needed_loads()
+    mmas = [dot for dot in survey.dots if dot.unit == "tensor" and dot in survey.asked]
+    if not needed and not mmas:
+        reason: str | None = "the loop has no load that could be copied asynchronously"
+    else:
+        reason = _obstacle(kernel, warps) or next(filter(None, map(judge.obstacle, needed)), None) or survey.slowness()
     if reason:
-        remarks.missed(loops[0].location, "warp specialisation", reason)
+        remarks.missed(survey.loops[0].location, "warp specialisation", reason)
         return
-    operands = {_load_behind(value) for dot in dots for value in (dot.a, dot.b)}
-    # If they can, so do the operands that stay for a whole loop, and whatever else a trip loads for its arithmetic.
-    extra = [
-        op for op in loads if (op in operands and isinstance(op, ir.LoadBox)) or uses.owner.get(uses.block[op]) in busy
-    ]
-    addressing |= uses.closure(value for op in extra for value in op.operands)
-    for load in wanted + [op for op in extra if op not in wanted and op not in addressing and not judge.obstacle(op)]:
+    for load in needed + [op for op in survey.welcome_loads(needed) if not judge.obstacle(op)]:
         guards.assume(*judge.separations[load])
         load.partition = PRODUCER
+    for dot in () if needed else mmas:
+        dot.partition = MMA  # with nothing to load, they are still worth a warp of their own
+
+
+class _Survey:
+    """The loops to be served, and the loads that they could leave to a producer.
+
+    None of those is part of another's address: what an address needs, the producer simply loads for itself.
+    """
+
+    def __init__(self, kernel: Kernel, unasked: bool, stages_of: Callable[[For], int]) -> None:
+        self.uses = uses = Uses(kernel.body)
+        self.dots = [dot for dot in kernel.find(Dot) if dot.unit in ("warpgroup", "tensor")]
+        around_dots = (uses.innermost_loop(dot) for dot in self.dots)
+        self.busy = [loop for loop in around_dots if isinstance(loop, For) and stages_of(loop) > 1]
+        asking = [loop for loop in kernel.find(For) if loop.warp_specialize]
+        self.loops = asking + self.busy if unasked else asking
+        self.asked = {op for loop in asking for op in loop.body.walk()}
+        self.served = {op for loop in self.loops for op in loop.body.walk()}
+        self.loads = [op for op in uses.order if can_copy_asynchronously(op) and op.result.shape]
+        self.operands = [_load_behind(value) for dot in self.dots for value in (dot.a, dot.b)]
+
+    def needed_loads(self) -> list[Op]:
+        """Without all of these there is no producer: those that feed dots or, if there is no dot, the boxes."""
+        feeding = self.uses.closure(op for op in self.uses.order if isinstance(op, Dot))
+        wanted = [op for op in self.loads if op in feeding or (not self.dots and isinstance(op, LoadBox))]
+        wanted = [op for op in wanted if op in self.served]
+        addressing = self._addressing(wanted)
+        return [op for op in wanted if op not in addressing and (isinstance(op, LoadBox) or self._is_beside_dot(op))]
+
+    def welcome_loads(self, needed: list[Op]) -> list[Op]:
+        """Operands that stay for a whole loop, any box of a loop that asks, and whatever else a busy trip loads."""
+        boxes = {op for op in (*self.operands, *self.asked) if isinstance(op, LoadBox)}
+        welcome = [op for op in self.loads if op in boxes or self.uses.owner.get(self.uses.block[op]) in self.busy]
+        addressing = self._addressing(needed + welcome)
+        return [op for op in welcome if op not in needed and op not in addressing]
+
+    def slowness(self) -> str | None:
+        """Why a producer that no loop asked for would not pay."""
+        loads = [op for op in self.operands if isinstance(op, ir.Load) and op in self.served]
+        slow = [op for op in loads if not can_copy_asynchronously(op)]
+        return None if self.asked or not slow else f"the load at line {_line(slow[0])} cannot be copied asynchronously"
+
+    def _addressing(self, loads: list[Op]) -> set[Op | ir.Value]:
+        return self.uses.closure(value for op in loads for value in op.operands)
+
+    def _is_beside_dot(self, load: Op) -> bool:
+        loop = self.uses.innermost_loop(load)
+        return loop is not None and any(self.uses.innermost_loop(dot) is loop for dot in loop.regions[-1].find(Dot))
 
 
 def _load_behind(value: ir.Value) -> Op | None:
@@ -60,21 +94,7 @@ def _load_behind(value: ir.Value) -> Op | None:
     return source.source.op if isinstance(source, ir.Reshape) else source
 
 
-def _is_beside_dot(load: Op, uses: Uses) -> bool:
-    loop = uses.innermost_loop(load)
-    return loop is not None and any(uses.innermost_loop(dot) is loop for dot in loop.regions[-1].find(ir.Dot))
-
-
-def _slow_operand(dots: list[ir.Dot], inside: set[Op]) -> Op | None:
-    loads = (_load_behind(value) for dot in dots for value in (dot.a, dot.b))
-    return next(
-        (op for op in loads if isinstance(op, ir.Load) and op in inside and not can_copy_asynchronously(op)), None
-    )
-
-
-def _obstacle(kernel: Kernel, warps: int, wanted: list[Op]) -> str | None:
-    if not wanted:
-        return "the loop has no load that could be copied asynchronously"
+def _obstacle(kernel: Kernel, warps: int) -> str | None:
     if warps % 4 or warps > 16:
         return f"it needs 4, 8 or 16 warps to compute, and there are {warps}"
     if any(isinstance(op, ir.Print | ir.Assert) for op in kernel.body.walk()):
@@ -93,7 +113,7 @@ class _Judge:
     def obstacle(self, load: Op) -> str | None:
         needs = self.uses.closure([*load.operands, *self.uses.enclosing(load)])
         own = [op for op in self.uses.order if op in needs]
-        if any(isinstance(op, ir.Dot) or op.effects & ~(Effect.READS | Effect.VISIBLE) for op in own):
+        if any(isinstance(op, Dot) or op.effects & ~(Effect.READS | Effect.VISIBLE) for op in own):
             return f"the address or the loop of the load at line {_line(load)} depends on a dot or on a side effect"
         block = self.uses.block[load]
         users = [self.uses.ancestor_in(block, user) for user in self.uses.users[load.result]]

@@ -9,7 +9,6 @@ then die, and the others sink towards their users.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,19 +18,7 @@ from headrace.analysis.foresight import is_false_at_first
 from headrace.analysis.uses import merges
 from headrace.ir import Block, Builder, Dot, For, Kernel, Op, TensorBuffer, Value
 from headrace.pipeline.body import is_scheduled, place_of, through_permutes
-
-TENSOR_ACCESSES = (ir.ReadTensor, ir.WriteTensor, ir.Mma)
-
-
-def tensor_buffers(op: Op) -> list[Value]:
-    """The allocations of tensor memory that `op` itself reads or writes."""
-    views = op.operands if isinstance(op, TENSOR_ACCESSES) else []
-    return [ir.allocation_of(view) for view in views if isinstance(view.type, TensorBuffer)]
-
-
-def nested(op: Op) -> Iterator[Op]:
-    """`op`, and all that is inside it."""
-    return Block(ops=[op]).walk()
+from headrace.pipeline.tensor_memory.buffers import accesses_in
 
 
 def move_sums_to_tensor_memory(kernel: Kernel, left_operands: bool) -> bool:
@@ -65,8 +52,9 @@ class _Family:
 def _families(dots: list[Dot], uses: Uses) -> list[_Family]:
     result_named: dict[Value, Value] = {dot.result: dot.result for dot in dots}
     sources: dict[Value, list[Value]] = {dot.result: [dot.acc] for dot in dots}
+    around_dots = {outer for dot in dots for outer in uses.enclosing(dot)}
     for op in uses.order:
-        for names, inflows in merges(op):
+        for names, inflows in merges(op) if op in around_dots or isinstance(op, ir.If) else ():
             result_named.update(dict.fromkeys(names, names[-1]))
             sources[names[-1]] = inflows
     heir: dict[Value, Value] = {}  # only one value can carry on in another's place: a dot, if there is one
@@ -185,7 +173,7 @@ class _Mover:
 
     def control(self, b: Builder, op: ir.If | ir.For | ir.While) -> None:
         passed = [(i, self.family[value]) for i, value in enumerate(op.results) if value in self.family]
-        inside = set(nested(op))
+        inside = set(op.walk())
         changed = [family for family in self.families if not inside.isdisjoint(family.ops)]
         unwritten = [i for i, _ in passed if isinstance(op, For) and self.starts_afresh(op, i)]
         if not isinstance(op, ir.If):
@@ -246,14 +234,14 @@ def _sink(read: ir.ReadTensor, block: Block, uses: Uses) -> None:
     for op in block.ops[at:]:
         if (op.placement and op.placement.stage) != stage:
             break
-        inside = set(nested(op))
+        inside = set(op.walk())
         arms = [arm for arm in op.regions if isinstance(op, ir.If) and set(arm.walk()).issuperset(users)]
         if arms:
             read.placement = None
             arms[0].ops.insert(0, read)
             _sink(read, arms[0], uses)
             return
-        changes = any(read.view in tensor_buffers(inner) for inner in inside if not isinstance(inner, ir.ReadTensor))
+        changes = any(not isinstance(access, ir.ReadTensor) for access in accesses_in(op, read.view))
         read.placement = op.placement
         if changes or not inside.isdisjoint(users):
             break

@@ -5,7 +5,6 @@ from __future__ import annotations
 from headrace import ir
 from headrace.analysis import Uses
 from headrace.ir import AllocTensor, Builder, Kernel, Op, OutOfResources
-from headrace.pipeline.tensor_memory.accumulators import nested
 
 TENSOR_MEMORY = "tensor memory"
 
@@ -46,5 +45,5 @@ def lifetimes(kernel: Kernel) -> dict[AllocTensor, range]:
         users: list[Op] = [allocation, *uses.users[allocation.result]]
         users += [user for op in users if isinstance(op, ir.Slot) for user in uses.users[op.result]]
         last = max((uses.ancestor_in(uses.block[allocation], op) or op for op in users), key=uses.order.__getitem__)
-        lives[allocation] = range(uses.order[allocation], max(uses.order[op] for op in nested(last)))
+        lives[allocation] = range(uses.order[allocation], max(uses.order[op] for op in last.walk()))
     return lives

@@ -13,7 +13,7 @@ from headrace import ir
 from headrace.analysis import Uses
 from headrace.ir import Builder, Edits, For, Kernel, Mma, Op
 from headrace.pipeline.body import is_scheduled, last_stage, normalize_schedule, place_of, trip_order
-from headrace.pipeline.tensor_memory.accumulators import nested
+from headrace.pipeline.tensor_memory.buffers import run_in_order
 
 _WRITES = (ir.CopyAsync, ir.CopyBoxIn, ir.WriteShared, ir.WriteTensor)
 
@@ -67,15 +67,15 @@ class _Waiter:
         sums = ir.allocation_of(self.mma.acc)
         if isinstance(op, ir.ReadTensor) and ir.allocation_of(op.view) is sums:
             return 0
-        if isinstance(op, Mma) and ir.allocation_of(op.acc) is sums:  # only MMAs of one kind run in order
-            return None if (op.a.dtype, len(op.scales)) == (self.mma.a.dtype, len(self.mma.scales)) else 0
+        if isinstance(op, Mma) and ir.allocation_of(op.acc) is sums:
+            return None if run_in_order(self.mma, op) else 0
         if isinstance(op, _WRITES) and (buffer := ir.allocation_of(op.view)) in self.buffers:
             assert not isinstance(buffer.type, ir.Tile)
             return (buffer.type.slots or 1) - 1
         return None
 
     def hazards(self, top: Op) -> dict[Op, int]:
-        return {op: room for op in nested(top) if (room := self.room_for(op)) is not None}
+        return {op: room for op in top.walk() if (room := self.room_for(op)) is not None}
 
     def in_block(self, ops: list[Op]) -> None:
         self.commit(1)

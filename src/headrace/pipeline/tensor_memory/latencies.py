@@ -1,62 +1,26 @@
 """Running an MMA a stage ahead of what reads its sums, and giving tensor memory the buffers that this takes.
 
 An MMA has a latency of one stage if the next can be issued before its sums are read. Those are then read from one
-buffer while the next MMA fills another. A buffer's index advances at a *restart*: a store, or an MMA that overwrites.
+buffer while the next MMA fills another. A buffer's index advances at each restart.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from headrace import ir
 from headrace.analysis import Uses
-from headrace.analysis.foresight import is_false_after
-from headrace.ir import Builder, Edits, For, Kernel, Op, Remarks, Value
+from headrace.ir import Edits, For, Kernel, Op, Remarks, Value
 from headrace.pipeline.body import Dependences, is_scheduled, name_yields, normalize_schedule, place_of, trip_order
-from headrace.pipeline.tensor_memory.accumulators import nested, tensor_buffers
-
-
-@dataclass(frozen=True)
-class Handover:
-    """A loop's one MMA on a buffer, and the read after which the buffer is always restarted before it is added to.
-
-    `reader` and `writer` are ops of the body itself: the read and the store, or the branches that they are in.
-    """
-
-    mma: ir.Mma
-    reader: Op
-    writer: Op | None
-
-
-def handovers(loop: For) -> list[Handover]:
-    return [found for op in loop.body.ops if isinstance(op, ir.Mma) and (found := _handover(loop, op))]
-
-
-def _handover(loop: For, mma: ir.Mma) -> Handover | None:
-    ops = loop.body.ops
-    accesses = [(top, op) for top in ops for op in nested(top) if mma.acc in tensor_buffers(op) and op is not mma]
-    reads = [(top, op) for top, op in accesses if isinstance(op, ir.ReadTensor)]
-    writes = [(top, op) for top, op in accesses if isinstance(op, ir.WriteTensor)]
-    if len(reads) != 1 or len(writes) > 1 or len(accesses) > 1 + len(writes):
-        return None
-    (reader, read), (writer, write) = reads[0], writes[0] if writes else (None, None)
-    condition = reader.condition if isinstance(reader, ir.If) and read in reader.then.walk() else None
-    if ops.index(reader) < ops.index(mma) or isinstance(reader, ir.For | ir.While):
-        return None
-    if writer is None:
-        restarts = is_false_after(loop, mma.accumulate, condition)
-    elif isinstance(writer, ir.If):
-        restarts = writer.condition is condition and write in writer.then.ops and ops.index(writer) > ops.index(reader)
-    else:
-        restarts = writer is write and writer not in ops[ops.index(mma) : ops.index(reader)]
-    return Handover(mma, reader, writer) if restarts else None
+from headrace.pipeline.tensor_memory.buffers import make_ring, tensor_buffers, use_slot
+from headrace.pipeline.tensor_memory.restarts import Restart, restarts_in
 
 
 def overlap_mmas(kernel: Kernel, rings_of_sums: bool, remarks: Remarks) -> None:
     """Sums that are read in a later stage get a ring. So do scales, which are written while an MMA runs."""
     if kernel.find(ir.Team) or not kernel.find(ir.Mma):
         return
-    plans = {loop: handovers(loop) if rings_of_sums else [] for loop in kernel.find(For) if is_scheduled(loop)}
+    plans = {loop: restarts_in(loop) if rings_of_sums else [] for loop in kernel.find(For) if is_scheduled(loop)}
     for loop, candidates in plans.items():
         late = [found for found in candidates if _read_where_used(loop, found)]
         if candidates and not late:
@@ -77,7 +41,7 @@ def overlap_mmas(kernel: Kernel, rings_of_sums: bool, remarks: Remarks) -> None:
     rings.edits.apply()
 
 
-def _read_where_used(loop: For, found: Handover) -> bool:
+def _read_where_used(loop: For, found: Restart) -> bool:
     """If a schedule already has the users of the sums in a later stage, read them only there."""
     ops, read = loop.body.ops, found.reader
     if not isinstance(read, ir.ReadTensor) or read.result in loop.body.yields:
@@ -93,7 +57,7 @@ def _read_where_used(loop: For, found: Handover) -> bool:
     return True
 
 
-def _hold_back(loop: For, candidates: list[Handover], remarks: Remarks) -> None:
+def _hold_back(loop: For, candidates: list[Restart], remarks: Remarks) -> None:
     """Put off by one stage all but the MMAs that have a latency, and what those need."""
     name_yields(loop)
     graph, early = Dependences(loop), set()
@@ -104,7 +68,7 @@ def _hold_back(loop: For, candidates: list[Handover], remarks: Remarks) -> None:
         needs = graph.upstream(*issue) - issue
         if any(op.all_effects() for op in needs if place_of(op).stage >= stage):
             remarks.missed(found.mma.location, "overlap", "the next MMA needs what this iteration reads or loads")
-        elif not found.writer or all(not op.effects or found.mma.acc in op.operands for op in nested(found.writer)):
+        elif not found.writer or all(not op.effects or found.mma.acc in op.operands for op in found.writer.walk()):
             early |= issue | needs
             remarks.done(found.mma.location, "overlap", "the next MMA runs while this one's sums are read")
     if early:
@@ -113,32 +77,20 @@ def _hold_back(loop: For, candidates: list[Handover], remarks: Remarks) -> None:
         normalize_schedule(loop)
 
 
-def make_ring(buffer: Value, slots: int) -> ir.AllocTensor:
-    """Turn an allocation into a ring, in place. Its users must then be given slots of it."""
-    allocation = buffer.op
-    assert isinstance(allocation, ir.AllocTensor)
-    buffer.type = allocation.type = replace(allocation.type, slots=slots)
-    return allocation
-
-
-def use_slot(b: Builder, op: Op, ring: Value, slot: Value) -> None:
-    op.substitute({ring: b(ir.TensorSlot(ring, slot))})
-
-
 class _Rings:
     def __init__(self, kernel: Kernel) -> None:
         self.uses, self.edits = Uses(kernel.body), Edits(kernel.body)
 
-    def add(self, buffer: Value, slots: int, restart: Op, late: Handover | None = None) -> None:
+    def add(self, buffer: Value, slots: int, restart: Op, late: Restart | None = None) -> None:
         if slots == 1:
             return
         counter = self.edits.after(make_ring(buffer, slots))(ir.Counter(slots))
-        restarting, slot_of = set(nested(restart)), dict[Op, Value]()
+        restarting, slot_of = set(restart.walk()), dict[Op, Value]()
         for op in sorted(self.uses.users[buffer], key=self.uses.order.__getitem__):
             b = self.edits.before(op)
             if op in restarting:
                 keeps = op.accumulate if isinstance(op, ir.Mma) else None
                 b.add(ir.Advance(counter, keeps and b.binary("xor", keeps, 1)))
-            is_late = late is not None and op in nested(late.reader)
+            is_late = late is not None and op in late.reader.walk()
             slot_of[op] = slot_of[late.mma] if late and is_late else b.add(ir.Peek(counter)).results[0]
             use_slot(b, op, buffer, slot_of[op])

@@ -1,0 +1,37 @@
+"""How values flow between the ops of a nest of loops: across iterations too, and through branches and views."""
+
+from __future__ import annotations
+
+from headrace import ir
+from headrace.analysis import Uses
+from headrace.ir import For, Op, Value
+
+CONTROL = (ir.For, ir.While, ir.If)
+_VIEWS = (ir.Permute, ir.Reshape, ir.Broadcast)
+
+
+class Flow:
+    """Loops and branches are no part of the graph, and nor are views, so that each team gets its own copy of them."""
+
+    def __init__(self, loop: For, uses: Uses) -> None:
+        def is_node(op: Op) -> bool:
+            looked_through = isinstance(op, CONTROL) or (isinstance(op, _VIEWS) and op.partition is None)
+            return not looked_through and all(isinstance(outer, CONTROL) for outer in uses.enclosing(op))
+
+        self.ops, self._uses = list(filter(is_node, loop.body.walk())), uses
+        self.users: dict[Op, list[Op]] = {op: [] for op in self.ops}
+        self.sources = {op: self._makers(op.inputs()) for op in self.ops}
+        for op, sources in self.sources.items():
+            for source in sources:
+                self.users[source].append(op)
+
+    def _makers(self, values: list[Value]) -> list[Op]:
+        seen, found = set(values), dict[Op, None]()
+        for value in values:
+            if value.op and value.op in self.users:
+                found[value.op] = None
+            else:
+                behind = value.op.operands if isinstance(value.op, _VIEWS) else self._uses.inflows.get(value, [])
+                values += [source for source in behind if source not in seen]
+                seen.update(behind)
+        return list(found)
