@@ -30,7 +30,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 from differential import run_script
-from kernel_generator import FEATURES, write_script
+from kernel_generator import FEATURES, write_formulas, write_script
 
 SECONDS_FOR_A_KERNEL = 120
 
@@ -41,7 +41,10 @@ class Failure(NamedTuple):
 
 
 def script_for(seed: int, args: argparse.Namespace) -> str:
-    return write_script(Random(seed), args.target[seed % len(args.target)], args.features, args.small)
+    rng, target = Random(seed), args.target[seed % len(args.target)]
+    if args.formulas:
+        return write_formulas(rng, target, args.small)
+    return write_script(rng, target, args.features, args.small)
 
 
 def attempt(script: str) -> Failure | None:
@@ -141,6 +144,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0, help="the number of the first")
     parser.add_argument("--target", nargs="+", default=["sm_90", "sm_90", "sm_80"], help="gpu, or chips to take turns")
     parser.add_argument("--features", nargs="+", default=[], choices=FEATURES, help="what every kernel may use")
+    parser.add_argument("--formulas", action="store_true", help="wrapping arithmetic and computed addresses, not loops")
     parser.add_argument("--small", action="store_true", help="fewer statements and trips, and no assembler")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop early, after this long")

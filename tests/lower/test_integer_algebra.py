@@ -4,8 +4,11 @@ from typing import get_args
 
 import numpy as np
 import pytest
+from compiling import blank, check, whole
 from laid_out import Program, on_one_chip, random_layout
 
+import headrace as triton
+import headrace.language as tl
 from headrace import ir
 from headrace.interpret.numbers import number
 
@@ -53,3 +56,16 @@ def expressions(seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_expressions(engine, seed):
     expressions(seed).check(engine)
+
+
+@triton.jit
+def bits_of_doubles(x, out):
+    at = tl.arange(0, 128)
+    bits = tl.load(x + at).to(tl.float64).to(tl.int64, bitcast=True)
+    tl.store(out + at, bits << 1)
+    tl.store(out + 128 + at, bits * 3)
+    tl.store(out + 256 + at, at.to(tl.int64) // bits)
+
+
+def test_the_bits_of_a_float_are_not_the_integer_that_it_was_made_from():
+    check(bits_of_doubles, whole(128, dtype="int32", low=1, high=9), blank(384, dtype="int64"))

@@ -41,6 +41,10 @@ def matmul(a, b, c, M, N, K, lda, ldb, ldc, shift, STYLE: tl.constexpr = "carrie
             x = tl.load(a + (rows % M)[:, None] * lda + k + ks, k + ks < K)
         elif STYLE == "shifted":
             x = tl.load(a + 64 * lda + (rows + shift)[:, None] * lda + k + ks, (rows + shift)[:, None] < M - 64)
+        elif STYLE == "idle bound":
+            x = tl.load(
+                a + shift + (rows - tl.program_id(0) * 128)[:, None] * lda + k + ks, tl.arange(0, 64)[:, None] >= 0
+            )
         elif STYLE == "triangle":
             x = tl.load(left + k, inside & (ks[None, :] < rows[:, None]))
         acc = tl.dot(x, tl.load(b + (k + ks)[:, None] * ldb + cols, ((k + ks)[:, None] < K) & (cols < N)), acc)
@@ -51,6 +55,10 @@ def run(M=100, N=32, K=80, lda=96, ldc=32, start=0, shift=0, **keywords):
     a = whole(192 * lda + start)[start:]
     arrays = a, whole(96, 32), blank(128, ldc)
     return check(matmul, *arrays, M, N, K, lda, 32, ldc, shift, grid=(2,), **BOXES | keywords)
+
+
+def test_a_bound_on_the_place_in_a_tile_is_no_edge_of_the_tensor():
+    run(STYLE="idle bound", K=64, shift=64 * 96)
 
 
 @pytest.mark.parametrize("style", ["carried", "shuffled", "transposed", "block pointer"])

@@ -74,10 +74,10 @@ def compare(kernel, grid, engine, options, **arguments):
             if engine.startswith(("sm_", "gfx")):
                 knobs.runtime.target = engine
             launched.append(kernel[grid](**_bound(arguments, memory), **options))
-        return {
-            name: (flat.double().cpu().numpy() if engine == "gpu" else flat.astype(float))
-            for name, flat in memory.items()
+        flats = {
+            name: _from_gpu(flat, inputs[name].dtype) if engine == "gpu" else flat for name, flat in memory.items()
         }
+        return {name: flat if flat.dtype.kind in "iu" else flat.astype(float) for name, flat in flats.items()}
 
     triton.set_allocator(lambda size, alignment, stream: _to_gpu(np.zeros(size, np.int8)))
     try:
@@ -100,6 +100,12 @@ def _to_gpu(flat):
     import torch
 
     return torch.from_numpy(flat.view(np.uint8)).cuda().view(getattr(torch, flat.dtype.name))
+
+
+def _from_gpu(flat, dtype):
+    import torch
+
+    return flat.view(torch.uint8).cpu().numpy().view(dtype)
 
 
 def _bound(arguments, memory):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from headrace import ir
 from headrace.analysis.uses import merges
 from headrace.ir import Effect, Kernel, Op, Value
@@ -63,3 +65,22 @@ def can_run_early(op: Op) -> bool:
     if isinstance(op, ir.Binary) and op.kind in ("div", "rem") and op.left.dtype.is_integer:
         return bool(ir.constant_of(op.right))
     return not (op.effects or op.regions or isinstance(op, ir.Dot))
+
+
+def transposed_loads(kernel: Kernel) -> set[Op]:
+    """The loads whose tile is stored with its axes in another order. If that is done in place, through a second
+    argument, each thread overwrites what others read."""
+    found: set[Op] = set()
+    for store in kernel.find(ir.Store):
+        seen, pending = set(), [(store.value, False)]
+        while pending:
+            value, permuted = step = pending.pop()
+            if step in seen or prod(value.shape) != prod(store.value.shape) or not value.shape:
+                continue
+            seen.add(step)
+            if isinstance(op := value.op, ir.Load):
+                turned = op.vector and store.vector and op.vector.axis != store.vector.axis
+                found |= {op} if permuted or turned else set()
+            elif op and not op.effects:
+                pending += [(source, permuted or isinstance(op, ir.Permute)) for source in op.operands]
+    return found

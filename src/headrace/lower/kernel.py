@@ -7,7 +7,7 @@ from functools import cache
 
 from headrace import ir
 from headrace.analysis import Effects, Guards
-from headrace.analysis.effects import ANYWHERE, Roots
+from headrace.analysis.effects import ANYWHERE, Roots, transposed_loads
 from headrace.ir import Effect, Kernel, Op
 from headrace.ir.plan import Disjoint
 from headrace.lower import control, convert, elementwise, gather, reduce, scan, shapes, shared
@@ -65,6 +65,7 @@ class _GlobalTouches:
         # Another block must not overwrite what this one's copies are reading, up to the time that it waits for them.
         copies = [op for op in kernel.body.walk() if isinstance(op, ir.CopyAsync | ir.CopyBoxIn)] if in_cluster else []
         self.copied = frozenset(root for op in copies for root in self.effects.touched(op))
+        self.transposed = transposed_loads(kernel)
         self.region = cache(lambda roots: Region(0, 1, "global memory", roots=roots))
 
     def __call__(self, op: Op) -> None:
@@ -79,7 +80,7 @@ class _GlobalTouches:
         elif isinstance(op, ir.Access) and not isinstance(op, ir.Prefetch) and not self.cx.divergent:
             region, layout = self.region(self.effects.touched(op)), self.cx.layout(op.pointer)
             if not op.effects & Effect.WRITES:
-                b.touch(region, Use.READ, None if layout.copies else PerTrip(op.pointer))
+                b.touch(region, Use.READ, None if layout.copies or op in self.transposed else PerTrip(op.pointer))
             elif isinstance(op, ir.Atomic) and op.kind not in ("exchange", "cas") and not self.cx.is_used(op.result):
                 b.touch(region, Use.WRITE, op.kind)  # those of one kind may happen in any order
             else:

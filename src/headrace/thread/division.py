@@ -6,7 +6,7 @@ from itertools import count
 
 from headrace.ir import I32, I64, DType, integer
 from headrace.thread.code import Operand, Reg
-from headrace.thread.integers import IntegerAlgebra, below, ones
+from headrace.thread.integers import IntegerAlgebra, below, ones, widened_from
 
 
 class Division(IntegerAlgebra):
@@ -20,8 +20,8 @@ class Division(IntegerAlgebra):
             word = integer(32, not natural)
             left, right = (self.resize(value, dtype, 32) for value in (left, right))
             return self.resize(self.divide(kind, left, right, word), word, bits)
-        if dtype is I64 and not ones(left) >> 31 and (divisor := _as_i32(right)):
-            return self.resize(self.divide(kind, self.resize(left, I64, 32), divisor, I32), I32, 64)
+        if dtype is I64 and not ones(left) >> 31 and (divisor := widened_from(right, I32)):
+            return self.resize(self.divide(kind, self.resize(left, I64, 32), divisor[0], I32), I32, 64)
         if natural:
             result = self._natural_quotient(self._coarsened(left, right, bits), right, integer(bits, False))
         elif isinstance(right, int) and right:
@@ -60,12 +60,6 @@ class Division(IntegerAlgebra):
         if factor >> bits - 1:  # it was read as negative
             high = self.add(high, left, bits)
         return self.sub(self.shr(high, shift, dtype), sign, bits)
-
-
-def _as_i32(value: Operand) -> Operand | None:
-    """The i32 that `value` was widened from, if it was."""
-    cast = value.source if isinstance(value, Reg) else None
-    return cast.args[0] if cast and cast.op == "cast" and cast.detail[0] is I32 else None
 
 
 def _reciprocal(divisor: int, largest: int, bits: int) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from headrace.ir import I1, U32, DType, integer
+from headrace.ir import I1, I32, U32, DType, integer
 from headrace.thread.code import Operand, Reg
 from headrace.thread.numbering import Emitter
 
@@ -32,6 +32,14 @@ def adds_exactly(value: Operand, dtype: DType) -> bool:
     """Whether the two parts of `split(value)`, as numbers of this type, add up without overflow."""
     (base, offset), largest = split(value), (1 << dtype.bits - dtype.is_signed) - 1
     return (ones(base) & largest) + offset <= largest
+
+
+def widened_from(value: Operand, *dtypes: DType) -> tuple[Operand, DType] | None:
+    """The integer of one of these types that `value` extends, if it does. It may hold a float's bits instead."""
+    cast = value.source if isinstance(value, Reg) else None
+    if cast and cast.op == "cast" and cast.dtype and cast.dtype.is_integer and cast.detail[0] in dtypes:
+        return cast.args[0], cast.detail[0]
+    return None
 
 
 def below(bound: int) -> int:
@@ -89,9 +97,8 @@ class IntegerAlgebra(Emitter):
             return self.add(base if factor else 0, offset * factor, bits)
         exact = factor == _lowest(factor)
         may = base.ones * factor if exact else below(base.ones * factor) & -(_lowest(base.ones) * _lowest(factor))
-        widened = base.source
-        if bits == 64 and factor < 1 << 31 and widened and widened.op == "cast" and _is_word(widened.detail[0]):
-            (product,) = self.pure("mul_wide", widened.detail[0], (widened.args[0], factor), (64,))
+        if bits == 64 and factor < 1 << 31 and (widened := widened_from(base, I32, U32)):
+            (product,) = self.pure("mul_wide", widened[1], (widened[0], factor), (64,))
             product.ones &= may
         elif exact:
             product = self._integer("shl", dtype, base, factor.bit_length() - 1, may)
@@ -213,7 +220,3 @@ class IntegerAlgebra(Emitter):
     @staticmethod
     def _may_be_negative(value: Operand, dtype: DType) -> bool:
         return dtype.is_signed and bool(ones(value) >> (dtype.bits - 1))
-
-
-def _is_word(dtype: DType) -> bool:
-    return dtype.is_integer and dtype.bits == 32

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from .accesses import Accesses
 from .control import Control
+from .formulas import HELPERS, Formulas
 from .statements import Statements
 from .tiles import Tiles
 from .writer import FEATURES
@@ -25,7 +26,7 @@ import headrace.language as tl
 from differential import Alias, Described, Matrix, compare
 
 
-@triton.jit
+{helpers}@triton.jit
 def kernel({parameters}):
 {body}
 
@@ -76,7 +77,22 @@ def write_script(rng, engine, features=(), small=False):
         options["assemble"] = True
     if engine.startswith("gfx"):
         options |= _stream_options(kernel, options["num_stages"], body)
+    return _script(kernel, body, engine, options)
+
+
+def write_formulas(rng, engine, small=False):
+    """A kernel of the other kind: see formulas.py."""
+    kernel = Formulas(rng, (), small)
+    body = textwrap.indent("\n".join(kernel.body()), "    ")
+    options = {"num_warps": kernel.warps, "enable_fp_fusion": False, "assemble": not small and kernel.one_in(8)}
+    if kernel.one_in(8):
+        options["num_ctas"] = 2
+    return _script(kernel, body, engine, options)
+
+
+def _script(kernel, body, engine, options):
     return _SCRIPT.format(
+        helpers=HELPERS * ("compose" in body),
         parameters=", ".join(kernel.arguments),
         body=body,
         grid=kernel.grid,

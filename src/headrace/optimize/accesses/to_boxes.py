@@ -182,7 +182,8 @@ class _Finder:
                 raise NotAffine("a bound in its mask does not follow from the arguments alone")
             axis.origin, axis.extent = origin, self.fixed(limit)
             return after
-        if origin == axis.origin and (not self.fixed(limit) if lower else self.fixed(limit) == axis.extent):
+        edge = Polynomial() if lower else axis.extent
+        if axis.extent is not None and origin == axis.origin and self.fixed(limit) == edge:
             axis.clips_below |= lower
             return rest
         raise NotAffine("its mask bounds one axis in more ways than `0 <= index < extent`")

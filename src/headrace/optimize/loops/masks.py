@@ -9,7 +9,7 @@ from headrace.analysis import Guards, LaunchExpressions, Uses
 from headrace.analysis.affine import Affine, Bound, Coordinate, NotAffine
 from headrace.analysis.launch import unproved
 from headrace.analysis.polynomial import Polynomial
-from headrace.ir import I64, Edits, Kernel, Remarks
+from headrace.ir import I64, U64, Builder, Edits, Kernel, Remarks, Value
 
 
 def skip_true_masks(kernel: Kernel, guards: Guards, remarks: Remarks) -> None:
@@ -30,13 +30,22 @@ def skip_true_masks(kernel: Kernel, guards: Guards, remarks: Remarks) -> None:
         if never or needed is None or not guards.assume(*needed):
             continue
         b = edits.before(select)
-        everywhere = b.constant(1, ir.I1)
-        for margin in margins:
-            everywhere = b.both(everywhere, b.compare("gt", affine.emit(b, margin, I64), 0))
+        everywhere = _all_positive(b, affine, margins)
         masked = ir.Block(ops=[twin := select.clone({})], yields=[twin.result])
         edits.replace(select, b(ir.If(everywhere, ir.Block(yields=[select.if_true]), masked)))
         remarks.done(select.location, "mask", "skipped on the trips for which it is true everywhere")
     edits.apply()
+
+
+def _all_positive(b: Builder, affine: Affine, margins: list[Polynomial]) -> Value:
+    """False too if a 64-bit number is so large, or negative, that a margin might overflow."""
+    positive = b.constant(1, ir.I1)
+    for margin in margins:
+        positive = b.both(positive, b.compare("gt", affine.emit(b, margin, I64), 0))
+        for atom in margin.atoms:
+            if isinstance(atom, Value) and atom.dtype.bits == 64:
+                positive = b.both(positive, b.compare("lt", affine.emit(b, Polynomial.of(atom), U64), 1 << 61))
+    return positive
 
 
 def _least_margin(bound: Bound) -> Polynomial:

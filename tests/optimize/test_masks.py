@@ -1,0 +1,36 @@
+"""Masks on a dot's result are skipped only on the trips for which they are true everywhere."""
+
+import numpy as np
+import pytest
+from compiling import blank, check, tile, whole
+
+import headrace as triton
+import headrace.language as tl
+
+
+@triton.jit
+def masked_sums(a, limits, out, n, AS_LOWER: tl.constexpr):
+    x, limit, total = tl.load(a + tile(32, 32)), tl.load(limits), tl.zeros((32, 32), tl.float32)
+    for start in range(0, n, 32):
+        columns = (start + tl.arange(0, 32)[None, :]).to(limit.dtype)
+        inside = columns > limit if AS_LOWER else columns < limit
+        total += tl.where(inside, tl.dot(tl.load(a + start * 32 + tile(32, 32)), x), 1.0)
+    tl.store(out + tile(32, 32), total)
+
+
+@pytest.mark.parametrize("as_lower", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "limit"),
+    [
+        ("int32", 40),
+        ("int32", -(2**31)),
+        ("int64", 40),
+        ("int64", -(2**63)),
+        ("int64", 2**63 - 1),
+        ("uint64", 2**64 - 1),
+    ],
+)
+def test_a_limit_may_be_any_number_of_its_type(dtype, limit, as_lower):
+    code = check(masked_sums, whole(96, 32), np.array([limit], dtype), blank(32, 32), 96, AS_LOWER=as_lower)
+
+    assert code.done("mask")
