@@ -220,3 +220,28 @@ def displaced(a, b, c):
 
 def test_zeros_are_stored_after_all_if_they_will_be_read():
     check(displaced, *gemm_arguments(1, tiles=3)[:3], **PLAIN)
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_a_wait_that_still_holds_a_buffer_extends_its_ring(stages):
+    code = check(gemm, *gemm_arguments(6), num_stages=stages, **PLAIN)
+    (mma,) = code.loop.body.find(ir.Mma)
+    (wait,) = code.loop.body.find(ir.WaitSignal)
+
+    assert {ir.allocation_of(mma.a), ir.allocation_of(mma.b)} < set(wait.buffers)
+    assert code.rings == [stages] * 2  # for tiles that are first used `stages - 1` later
+
+
+@triton.jit
+def fed_back(a, b, c, steps):
+    left = tl.load(a + tile(128, 32))
+    for i in range(steps):
+        left = (tl.dot(left, tl.load(b + i * 1024 + tile(32, 32))) % 3).to(tl.float16)
+    tl.store(c + tile(128, 32), left)
+
+
+def test_an_mma_that_cannot_be_overlapped_runs_as_it_is_with_a_remark():
+    code = check(fed_back, *gemm_arguments(4), **PLAIN)
+
+    assert completions(code.expanded) == [1]
+    assert "the next MMA needs" in code.missed("overlap")[0].message
