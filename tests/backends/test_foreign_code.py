@@ -12,7 +12,7 @@ from laid_out import Program, on_chips, on_one_chip
 import headrace as triton
 import headrace.language as tl
 from headrace import ir
-from headrace.backends.nvidia import libdevice
+from headrace.backends.nvidia.numbers import libdevice
 from headrace.interpret.numbers import held_as
 from headrace.language.extra.libdevice import _TYPES, _listed
 from headrace.simulate import TrapError

@@ -7,7 +7,7 @@ import pytest
 from ir_runner import evaluate, run
 
 from headrace import ir
-from headrace.backends.nvidia.libdevice import library
+from headrace.backends.nvidia.numbers.libdevice import library
 from headrace.interpret import foreign
 from headrace.simulate.errors import PtxSyntaxError
 

@@ -8,8 +8,8 @@ from compiling import blank, check, on_both_chips, whole
 
 import headrace as triton
 import headrace.language as tl
-from headrace.lower.allocate import allocate
-from headrace.lower.barriers import place_barriers
+from headrace.lower.memory.allocate import allocate
+from headrace.lower.memory.barriers import place_barriers
 from headrace.thread import Instr, Region, ThreadBuilder, Touch, Use
 
 USES = {"r": Use.READ, "w": Use.WRITE, "engine": Use.ENGINE_READ, "done": Use.READ_DONE}

@@ -13,9 +13,9 @@ import headrace as triton
 import headrace.language as tl
 from headrace import ir
 from headrace.layout import Layout, bits_of, blocked, log2, span
-from headrace.lower.banks import conflict_free_offsets
 from headrace.lower.context import ROOMY_EXCHANGE
-from headrace.lower.shared import vector_bits
+from headrace.lower.exchange.banks import conflict_free_offsets
+from headrace.lower.exchange.shared import vector_bits
 
 DTYPES = [ir.I1, ir.I8, ir.I16, ir.I32, ir.I64]
 ACCUMULATOR = Layout((64, 64), (2, 4, 64, 128, 256), (1024, 2048))

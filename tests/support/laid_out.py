@@ -10,9 +10,9 @@ from ir_runner import run as interpret
 
 from headrace import ir
 from headrace.analysis import Guards
-from headrace.backends.nvidia import libdevice
 from headrace.backends.nvidia.assembler import assemble
 from headrace.backends.nvidia.machine import Nvidia
+from headrace.backends.nvidia.numbers import libdevice
 from headrace.interpret.numbers import bits, held_as, widen
 from headrace.ir.plan import LaunchPlan
 from headrace.layout import Layout, bits_of, blocked, log2

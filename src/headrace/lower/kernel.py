@@ -10,11 +10,12 @@ from headrace.analysis import Effects, Guards
 from headrace.analysis.effects import ANYWHERE, Roots, transposed_loads
 from headrace.ir import Effect, Kernel, Op
 from headrace.ir.plan import Disjoint
-from headrace.lower import control, convert, elementwise, gather, reduce, scan, shapes, shared
-from headrace.lower.allocate import allocate
-from headrace.lower.barriers import PerTrip, place_barriers
-from headrace.lower.clusters import place_cluster_barriers, reserve_remote_regions
 from headrace.lower.context import Lowering, Rules, Sweep
+from headrace.lower.exchange import convert, gather, reduce, scan, shared
+from headrace.lower.memory.allocate import allocate
+from headrace.lower.memory.barriers import PerTrip, place_barriers
+from headrace.lower.memory.clusters import place_cluster_barriers, reserve_remote_regions
+from headrace.lower.ops import control, elementwise, shapes
 from headrace.thread import Code, Region, Use
 from headrace.thread.dead import remove_dead_code
 from headrace.thread.sink import sink_unpacking

@@ -8,9 +8,9 @@ from headrace import ir
 from headrace.backends.amd import functions
 from headrace.backends.amd.intrinsics import call
 from headrace.ir import E4M3, E4M3_FNUZ, E5M2, F16, F32, F64, CompileError, DType
-from headrace.lower import elementwise, float8
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.float8 import is_fp8
+from headrace.lower.ops import elementwise, float8
+from headrace.lower.ops.float8 import is_fp8
 from headrace.thread import Operand, ThreadBuilder
 from headrace.thread.floats import FORMATS
 

@@ -13,9 +13,9 @@ from headrace.backends.amd.hints import labelled
 from headrace.backends.amd.intrinsics import GLOBAL, SHARED, call, is_call
 from headrace.backends.amd.memory import address_or_zeros
 from headrace.layout import log2
-from headrace.lower.accesses import operands_of, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.shared import addresses, offsets_of
+from headrace.lower.exchange.shared import addresses, offsets_of
+from headrace.lower.ops.accesses import operands_of, vector_groups, vector_width
 from headrace.thread import Branch, Code, Instr, Kind, Loop, Operand, ThreadBuilder, Use
 
 RULES = Rules()

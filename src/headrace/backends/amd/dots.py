@@ -8,9 +8,9 @@ from headrace import ir
 from headrace.backends.amd.intrinsics import SHARED, call, type_of, vector_of
 from headrace.layout import Bits, Fragment, Layout, axis_bits, log2, span
 from headrace.lower.context import Lowering, Offsets, Rules
-from headrace.lower.dots import DotOperands, scalar_dot
-from headrace.lower.float8 import is_fp8
-from headrace.lower.shared import addresses
+from headrace.lower.exchange.shared import addresses
+from headrace.lower.ops.dots import DotOperands, scalar_dot
+from headrace.lower.ops.float8 import is_fp8
 from headrace.thread import Kind, Operand
 
 RULES = Rules()

@@ -12,7 +12,7 @@ from headrace.backends.amd.intrinsics import Access, call, constant_data, overlo
 from headrace.backends.amd.reals import Real, arctangent_of_inverse, in_parts
 from headrace.ir import F32, F64, I32, U32, U64, CompileError, DType, Elementwise, Extern, integer
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.elementwise import each
+from headrace.lower.ops.elementwise import each
 from headrace.thread import Kind, Operand, ThreadBuilder
 from headrace.thread.floats import encode
 

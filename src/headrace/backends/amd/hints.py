@@ -9,8 +9,8 @@ from typing import Any
 
 from headrace import ir
 from headrace.backends.amd.intrinsics import Intrinsic, call, is_call
-from headrace.lower import shared
 from headrace.lower.context import Lowering, Rules
+from headrace.lower.exchange import shared
 from headrace.thread import Code, Instr, Kind, Loop
 
 RULES = Rules()

@@ -12,9 +12,9 @@ from functools import partial
 from headrace.backends.amd.hints import labelled
 from headrace.backends.amd.intrinsics import Access, constant_data, type_of, vector_of
 from headrace.ir import Atomic, CompileError, Load, Store, integer
-from headrace.lower.accesses import finish_atomic, operands_of, orders, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.float8 import is_fp8
+from headrace.lower.ops.accesses import finish_atomic, operands_of, orders, vector_groups, vector_width
+from headrace.lower.ops.float8 import is_fp8
 from headrace.thread import Kind, Operand
 
 RULES = Rules()

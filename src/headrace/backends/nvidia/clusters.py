@@ -7,7 +7,7 @@ from math import prod
 from headrace import ir
 from headrace.layout import bits_of
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.table import Spread, Table
+from headrace.lower.exchange.table import Spread, Table
 from headrace.thread import Kind, Operand, Reg, Use
 
 RULES = Rules()

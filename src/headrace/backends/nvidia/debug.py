@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
-from headrace.backends.nvidia.casts import Caster
+from headrace.backends.nvidia.numbers.casts import Caster
 from headrace.ir import F64, U32, Assert, DType, Location, Print, Value, integer
 from headrace.layout import axis_bits
 from headrace.lower.context import Lowering, Rules

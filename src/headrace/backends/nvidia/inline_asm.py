@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from headrace.ir import CompileError, DType, InlineAsm, integer
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.elementwise import in_packs
+from headrace.lower.ops.elementwise import in_packs
 from headrace.thread import Kind, Operand, ThreadBuilder
 
 RULES = Rules()

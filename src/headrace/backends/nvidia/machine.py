@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-from headrace.backends.nvidia import (
-    arithmetic,
-    atomics,
-    bulk,
-    clusters,
-    copies,
-    debug,
-    dots,
-    matrices,
-    memory,
-    tcgen05,
-    teams,
-    tensor_memory,
-)
-from headrace.backends.nvidia.packing import gather_bytes
-from headrace.backends.nvidia.printer import entry_name, print_module
+from headrace.backends.nvidia import clusters, debug, teams
+from headrace.backends.nvidia.accesses import atomics, bulk, copies, matrices, memory
+from headrace.backends.nvidia.numbers import arithmetic
+from headrace.backends.nvidia.numbers.packing import gather_bytes
+from headrace.backends.nvidia.tensor_cores import dots, tcgen05, tensor_memory
+from headrace.backends.nvidia.text.printer import entry_name, print_module
 from headrace.ir.plan import LaunchPlan
 from headrace.lower import COMMON_RULES, Rules
 from headrace.targets import Options, Target

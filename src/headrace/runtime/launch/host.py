@@ -146,6 +146,6 @@ class Interpreter(_HostEngine):
 
 def _library(*function: Any) -> Any:
     """The code of a libdevice function that NumPy lacks."""
-    from headrace.backends.nvidia import libdevice
+    from headrace.backends.nvidia.numbers import libdevice
 
     return libdevice.library(*function)

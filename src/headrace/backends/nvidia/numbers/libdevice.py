@@ -11,7 +11,7 @@ from functools import cache
 from headrace import store
 from headrace.ir import F32, F64, I32, CompileError, DType, Elementwise, Extern
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.elementwise import each
+from headrace.lower.ops.elementwise import each
 from headrace.thread import Kind, Operand
 
 RULES = Rules()

@@ -6,9 +6,9 @@ An instruction takes 32 bytes of depth, up to 128 rows and up to 256 columns. Al
 from __future__ import annotations
 
 from headrace import ir
-from headrace.backends.nvidia.bulk import elected, first_warp, signal_address
-from headrace.backends.nvidia.dots import SharedOperand
-from headrace.backends.nvidia.tensor_memory import FENCE_AFTER_SYNC, TensorView
+from headrace.backends.nvidia.accesses.bulk import elected, first_warp, signal_address
+from headrace.backends.nvidia.tensor_cores.dots import SharedOperand
+from headrace.backends.nvidia.tensor_cores.tensor_memory import FENCE_AFTER_SYNC, TensorView
 from headrace.lower.context import Lowering, Rules
 from headrace.thread import Operand, Use
 

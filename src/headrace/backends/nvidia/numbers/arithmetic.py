@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 
-from headrace.backends.nvidia import casts, inline_asm, libdevice
-from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, is_packed, origin, permute_bytes
-from headrace.backends.nvidia.spelling import as_bf16_fma, float_opcode, type_name
+from headrace.backends.nvidia import inline_asm
+from headrace.backends.nvidia.numbers import casts, libdevice
+from headrace.backends.nvidia.numbers.packing import Pair, by_pairs, instruction, is_packed, origin, permute_bytes
+from headrace.backends.nvidia.text.spelling import as_bf16_fma, float_opcode, type_name
 from headrace.ir import BF16, F16, F32, F64, I32, U32, Binary, Compare, DType, Fma, Reduce, Select, Unary
-from headrace.lower import elementwise, float8
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.reduce import Reduction
-from headrace.lower.table import Row
+from headrace.lower.exchange.reduce import Reduction
+from headrace.lower.exchange.table import Row
+from headrace.lower.ops import elementwise, float8
 from headrace.thread import Kind, Operand, ThreadBuilder
 from headrace.thread.floats import encode
 

@@ -11,7 +11,7 @@ from functools import reduce
 from headrace.ir import U32, Binary, Combining, Reduce
 from headrace.layout import axis_bits, log2, span
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.table import Row, Spread, hand_over, select_row, shuffle_rows
+from headrace.lower.exchange.table import Row, Spread, hand_over, select_row, shuffle_rows
 from headrace.thread import Operand
 
 RULES = Rules()

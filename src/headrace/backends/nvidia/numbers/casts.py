@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from headrace.backends.nvidia import fp8
-from headrace.backends.nvidia.packing import Pair, by_pairs, instruction, origin, permute_bytes, place_of
-from headrace.backends.nvidia.spelling import type_name
+from headrace.backends.nvidia.numbers import fp8
+from headrace.backends.nvidia.numbers.packing import Pair, by_pairs, instruction, origin, permute_bytes, place_of
+from headrace.backends.nvidia.text.spelling import type_name
 from headrace.ir import BF16, E4M3, E5M2, F16, F32, F64, I8, U8, Cast, DType
-from headrace.lower import float8
 from headrace.lower.context import Lowering, Rules
+from headrace.lower.ops import float8
 from headrace.targets import Target
 from headrace.thread import Operand, ThreadBuilder
 from headrace.thread.floats import encode

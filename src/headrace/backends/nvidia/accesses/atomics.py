@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from headrace.backends.nvidia.memory import address_operand, vector_operand
-from headrace.backends.nvidia.spelling import type_name
+from headrace.backends.nvidia.accesses.memory import address_operand, vector_operand
+from headrace.backends.nvidia.text.spelling import type_name
 from headrace.ir import BF16, F16, F32, U8, U16, U32, U64, Atomic, CompileError, integer
-from headrace.lower.accesses import finish_atomic, operands_of, orders, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
+from headrace.lower.ops.accesses import finish_atomic, operands_of, orders, vector_groups, vector_width
 from headrace.thread import Operand, Reg
 
 RULES = Rules()

@@ -7,9 +7,9 @@ from math import prod
 
 from headrace import ir
 from headrace.layout import Layout, log2, span
-from headrace.lower.banks import conflict_free_offsets
 from headrace.lower.context import ROOMY_EXCHANGE, Lowering, Rules
-from headrace.lower.shared import read_tile, write_tile
+from headrace.lower.exchange.banks import conflict_free_offsets
+from headrace.lower.exchange.shared import read_tile, write_tile
 from headrace.thread import Operand, Use
 
 RULES = Rules()

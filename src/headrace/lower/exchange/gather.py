@@ -5,7 +5,7 @@ from __future__ import annotations
 from headrace.ir import I32, U32, Gather, Histogram, integer
 from headrace.layout import Layout, axis_bits, bits_of, blocked, span
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.table import Spread, Table
+from headrace.lower.exchange.table import Spread, Table
 from headrace.thread import Operand, Use
 from headrace.thread.integers import split
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from headrace.backends.nvidia.memory import braced_operands
+from headrace.backends.nvidia.accesses.memory import braced_operands
 from headrace.layout import Bits, Layout
 from headrace.layout.matrices import matrix_for
 from headrace.lower.context import Lowering, Offsets
-from headrace.lower.shared import addresses, contiguous_bits
+from headrace.lower.exchange.shared import addresses, contiguous_bits
 from headrace.thread import Kind, Operand
 from headrace.thread.integers import split
 

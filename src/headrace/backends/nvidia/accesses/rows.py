@@ -6,7 +6,7 @@ Every warp holds all the rows' numbers, spread over its lanes, and the issuing t
 from __future__ import annotations
 
 from headrace import ir
-from headrace.backends.nvidia.memory import vector_operand
+from headrace.backends.nvidia.accesses.memory import vector_operand
 from headrace.ir import U32
 from headrace.layout import combine
 from headrace.lower.context import Lowering

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from itertools import product
 
 from headrace import ir
-from headrace.backends.nvidia.memory import braced_operands, cache_policy
-from headrace.backends.nvidia.rows import copy_rows
+from headrace.backends.nvidia.accesses.memory import braced_operands, cache_policy
+from headrace.backends.nvidia.accesses.rows import copy_rows
 from headrace.ir import U32, Value
 from headrace.layout import axis_bits, combine
-from headrace.lower.barriers import SIGNAL
 from headrace.lower.context import Lowering, Rules, View
+from headrace.lower.memory.barriers import SIGNAL
 from headrace.thread import Kind, Operand, Region, Use
 
 RULES = Rules()

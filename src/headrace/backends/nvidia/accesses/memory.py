@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from headrace.ir import Load, Prefetch, Store
-from headrace.lower.accesses import operands_of, vector_groups, vector_width
 from headrace.lower.context import Lowering, Rules
+from headrace.lower.ops.accesses import operands_of, vector_groups, vector_width
 from headrace.thread import Kind, Operand, Reg, ThreadBuilder
 from headrace.thread.integers import split
 

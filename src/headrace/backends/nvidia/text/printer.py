@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from headrace.backends.nvidia.registers import PREFIXES, Registers, is_asynchronous
-from headrace.backends.nvidia.spelling import spell
+from headrace.backends.nvidia.text.registers import PREFIXES, Registers, is_asynchronous
+from headrace.backends.nvidia.text.spelling import spell
 from headrace.ir import Location, dtype_named
 from headrace.ir.plan import LaunchPlan
 from headrace.targets import Options, Target

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from headrace import ir
-from headrace.backends.nvidia.memory import address_operand
-from headrace.lower.accesses import operands_of, vector_groups, vector_width
+from headrace.backends.nvidia.accesses.memory import address_operand
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.shared import addresses, offsets_of, owner
+from headrace.lower.exchange.shared import addresses, offsets_of, owner
+from headrace.lower.ops.accesses import operands_of, vector_groups, vector_width
 from headrace.thread import Use
 from headrace.thread.integers import split
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from headrace import ir
-from headrace.backends.nvidia.memory import vector_operand
+from headrace.backends.nvidia.accesses.memory import vector_operand
 from headrace.layout import axis_bits, combine, span
 from headrace.lower.context import Lowering, Rules, View
-from headrace.lower.dots import DotOperands, scalar_dot
+from headrace.lower.ops.dots import DotOperands, scalar_dot
 from headrace.thread import Kind, Operand, Use
 
 RULES = Rules()

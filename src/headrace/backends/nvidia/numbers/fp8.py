@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from headrace.backends.nvidia.packing import instruction, permute_bytes, place_of
+from headrace.backends.nvidia.numbers.packing import instruction, permute_bytes, place_of
 from headrace.ir import E4M3, E4M3_BIAS15, E5M2, F16, U32, DType
-from headrace.lower.float8 import to_f32
+from headrace.lower.ops.float8 import to_f32
 from headrace.thread import Operand, ThreadBuilder
 from headrace.thread.floats import FORMATS, encode
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from headrace.analysis import Guards
 from headrace.analysis.effects import ANYWHERE, Roots
 from headrace.ir.plan import Disjoint
-from headrace.lower.barriers import Access, Placer, State
+from headrace.lower.memory.barriers import Access, Placer, State
 from headrace.thread import Code, Instr, Region, Touch, Use
 
 

@@ -1,0 +1,1 @@
+"""Instructions that move data: plain, atomic, asynchronous and in bulk."""

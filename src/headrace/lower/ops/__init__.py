@@ -1,0 +1,1 @@
+"""The rules by which each thread works alone, in its own registers."""
