@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -57,7 +58,7 @@ def test_clearing_the_cache_spares_other_files(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HEADRACE_CACHE_DIR", str(tmp_path))
     store.write("code", "0" * 64, b"kernel")
     (tmp_path / "notes.code").write_text("mine")
-    assert main(["cache"]) == 0 and "1 compiled kernels" in capsys.readouterr().out
+    assert main(["cache"]) == 0 and re.search(r"compiled kernels +1 ", capsys.readouterr().out)
     assert main(["cache", "clear"]) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["notes.code"]
 

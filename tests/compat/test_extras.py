@@ -1,5 +1,6 @@
 """The profiler and the cuBLAS binding, as Triton's tutorials use them."""
 
+import pytest
 import torch
 from headrace._C.libtriton import nvidia
 from headrace.profiler import viewer
@@ -29,6 +30,12 @@ def test_a_profile_adds_up_scopes_and_launches_while_it_is_active(monkeypatch, t
     viewer.print_tree(*viewer.parse(["tflop16/s", *metrics], tmp_path / "run.hatchet"))
     assert capsys.readouterr().out.splitlines()[-1].split() == ["5.000", "2.000", "2.000", "fill", "[5]"]
     assert not triton.knobs.runtime.launch_enter_hook and not gpu.faults
+
+
+def test_a_profile_of_an_unknown_format_is_refused(tmp_path):
+    (tmp_path / "later.hatchet").write_text('{"format": 2, "spans": []}')
+    with pytest.raises(ValueError, match="format 1"):
+        viewer.parse(["count"], tmp_path / "later.hatchet")
 
 
 def test_the_cublas_binding_takes_its_second_operand_transposed(device):

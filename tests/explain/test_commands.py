@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import headrace
 from headrace.cli import main
 from headrace.compiler.passes import PASSES
 
@@ -42,7 +43,7 @@ def test_json_is_alone_on_stdout_and_the_page_is_written(tmp_path):
     ended = explain("--json", "--html", tmp_path / "page.html", MATMUL)
     assert [kernel["name"] for kernel in json.loads(ended.stdout)["kernels"]] == ["matmul"]
     assert "matches NumPy" in ended.stderr
-    assert (tmp_path / "page.html").read_text().count("<svg") == 1
+    assert (tmp_path / "page.html").read_text().count("<svg") == 2  # the pipeline, and shared memory
 
 
 @pytest.mark.parametrize(("ending", "status"), [("sys.exit(3)", 3), ("1 / 0", 1)])
@@ -52,6 +53,54 @@ def test_a_program_gets_its_arguments_and_is_explained_even_if_it_fails(tmp_path
     ended = explain(script, "--json", "x")
     assert ended.returncode == status
     assert "['--json', 'x']\nadd for sm_90" in ended.stdout
+
+
+TUNED = """
+import numpy as np, os, triton, triton.language as tl
+@triton.jit
+def copy(x, y, n, B: tl.constexpr):
+    tl.static_assert(B > 64)
+    for i in tl.range(n, num_stages=3):
+        tl.store(y + i * B + tl.arange(0, B), tl.load(x + i * B + tl.arange(0, B)) + 1)
+@triton.jit
+def huge(x):
+    rows = tl.load(x + tl.arange(0, 64)[:, None] * 1024 + tl.arange(0, 1024)[None, :])
+    tl.store(x, tl.sum(tl.dot(rows, rows.T)))
+x = np.zeros(1024, np.float32)
+os.chdir("/")
+triton.autotune([triton.Config({"B": size}) for size in (64, 128, 256)], ["n"])(copy)[(1,)](x, x, 1 << 20)
+print(x.any())
+huge[(1,)](x)
+"""
+
+
+def test_a_dry_run_checks_guards_runs_nothing_and_reports_what_was_chosen_and_what_failed(tmp_path, monkeypatch):
+    (tmp_path / "tuned.py").write_text(TUNED)
+    monkeypatch.chdir(tmp_path)
+    ended = explain("--dry-run", "--json", "--html", "page.html", "-m", "tuned")
+    found = json.loads(ended.stdout)
+    assert (ended.returncode, found["format"]) == (1, 1) and ended.stderr.startswith("False\n")
+    states = [(kernel["settings"]["B"], kernel["guards"][0]["state"]) for kernel in found["kernels"]]
+    assert states == [("128", "failed"), ("128", "refused")]
+    (failure,) = found["failures"]
+    assert failure["name"] == "huge" and "for an operand of a dot" in failure["message"]
+    assert "huge does not compile for sm_90" in (tmp_path / "page.html").read_text()
+
+
+def test_kernels_can_be_chosen_by_name():
+    example = ROOT / "examples/vector_add.py"
+    assert "add for sm_90" in explain("--kernel", "a*", example).stdout
+    assert "no kernel is named 'sum'; there are add" in explain("--kernel", "sum", example).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [([], "needs a program"), (["absent.py"], "no file"), (["--html", "no/such/page", str(MATMUL)], "no folder")],
+)
+def test_explain_finds_mistakes_before_it_runs_anything(words, complaint, capsys):
+    assert main(["explain", *words]) == 1
+    printed = capsys.readouterr()
+    assert complaint in printed.err and not printed.out
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +113,7 @@ def dumped(tmp_path_factory):
 
 
 def opt(capsys, file, passes):
-    status = main(["opt", str(file), "--passes", passes, "--target", "sm_80", "--num-warps", "8", "--num-stages", "4"])
+    status = main(["opt", str(file), "--passes", passes])
     return status, *capsys.readouterr()
 
 
@@ -94,6 +143,14 @@ def test_a_schedule_edited_by_hand_is_followed_or_refused(dumped, tmp_path, caps
 def test_opt_refuses_passes_that_it_cannot_run(dumped, capsys, passes, words):
     status, _, error = opt(capsys, dumped / "00-source.ir", passes)
     assert status == 1 and words in error
+
+
+def test_opt_warns_of_text_from_another_release(dumped, tmp_path, capsys):
+    text = (dumped / "00-source.ir").read_text()
+    (tmp_path / "old.ir").write_text(text.replace(headrace.release, "0.0.1", 1))
+    assert opt(capsys, dumped / "00-source.ir", "")[::2] == (0, "")
+    status, _, warning = opt(capsys, tmp_path / "old.ir", "")
+    assert status == 0 and "from release 0.0.1" in warning
 
 
 def test_opt_points_at_bad_text(tmp_path, capsys):

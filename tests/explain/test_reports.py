@@ -113,9 +113,19 @@ def test_resources_are_the_kernels_own_and_two_rings_of_one_line_both_count():
     assert "shared memory" in report.limited_by
 
 
-def test_spills_are_a_missed_opportunity():
+def test_shared_memory_adds_up_and_says_what_a_stage_and_another_block_would_take():
+    (report,) = compiled(maxnreg=128).explain()._reports
+    shared, blocks = report.resources[0], report.resident_blocks
+    assert any(share.reused for share in shared.shares)
+    assert sum(share.amount - share.reused for share in shared.shares) == shared.used
+    step, room = (int(re.search(r"([\d,]+) bytes", remark)[1].replace(",", "")) for remark in shared.remarks)
+    assert step == 2 * 128 * 128 * 2
+    assert (blocks + 1) * (room + 1024) <= shared.limit + 1024 < (blocks + 1) * (room + 1025)
+
+
+def test_spills_are_noted():
     (report,) = compiled(maxnreg=32).explain()._reports
-    assert f"spills {report.spill_bytes} bytes" in notes_on(report, "def product")["no room in registers"].message
+    assert notes_on(report, "def product")["spills"].message.startswith(f"{report.spill_bytes:,} bytes")
 
 
 def test_no_assembler_leaves_only_the_registers_unknown(monkeypatch):
@@ -128,7 +138,7 @@ def test_no_assembler_leaves_only_the_registers_unknown(monkeypatch):
 @pytest.mark.parametrize("stride", [1, 3])
 def test_a_strided_load_is_not_coalesced(stride):
     (report,) = strided_copy[(1,)](np.zeros(4096, np.float32), np.zeros(1024, np.float32), stride).explain()._reports
-    found = notes_on(report, "tl.load").get("no coalescing")
+    found = notes_on(report, "tl.load").get("uncoalesced")
     assert found is None if stride == 1 else "only 4 of each 32 bytes" in found.message
     assert (report.resident_blocks, report.limited_by.split()[0]) == (16, "warps")
 
@@ -146,7 +156,7 @@ def test_a_strided_load_is_not_coalesced(stride):
 )
 def test_bank_conflicts(steps, width, ways):
     found = notes.bank_conflicts([Sweep(Location("f", 1), steps, width)], SM90)
-    assert [note.message.split()[1] for note in found] == [f"{ways}-way"] * (ways > 1)
+    assert [note.message.split(",")[0] for note in found] == [f"{ways}-way"] * (ways > 1)
 
 
 def test_the_guard_that_a_launch_failed_is_named_on_both_variants(monkeypatch):

@@ -120,9 +120,9 @@ def test_a_changed_global_is_named():
     scope = define(LIBRARY.format(**PARTS))
     assert scope["kernel"].cache_key
     scope["WIDTH"] = tl.constexpr(4)
-    assert not scope["kernel"].globals_changed()
+    assert not scope["kernel"]._globals_changed()
     scope["WIDTH"] = tl.constexpr(8)
-    assert scope["kernel"].globals_changed() == "WIDTH"
+    assert scope["kernel"]._globals_changed() == "WIDTH"
 
 
 @pytest.mark.parametrize(

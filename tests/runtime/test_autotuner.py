@@ -8,6 +8,7 @@ import headrace.language as tl
 from headrace import knobs
 from headrace.runtime.devices import timing
 from headrace.runtime.errors import AutotunerError
+from headrace.runtime.kernels import recording
 
 
 @triton.jit
@@ -133,3 +134,9 @@ def test_a_report_is_printed_and_saved(tmp_path, capsys):
     assert (tmp_path / "<a>.csv").read_text().split() == ["m,n,one,two", "2,2,2.0,8.0", "3,4,6.0,72.0"]
     assert "&lt;a&gt;.png" in (tmp_path / "results.html").read_text()
     assert "72.0" in capsys.readouterr().out
+
+
+def test_explain_is_shown_only_the_winner(timed):
+    with recording.started() as used:
+        tuned([2, 4, 8])[(1,)](timed, 5)
+    assert [kernel.options.num_warps for kernel in used.kernels.values()] == [4]

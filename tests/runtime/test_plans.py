@@ -1,5 +1,7 @@
 import random
 
+import torch
+
 from headrace import ir
 from headrace.ir.intervals import bounds
 from headrace.runtime.launch.plans import Memo
@@ -28,3 +30,10 @@ def test_compiled_expressions_agree_with_the_compilers_own_evaluation():
         memo = Bounds([tree])
         found = memo[tuple(known[kind][index] for kind, index in memo.inputs)]
         assert found == bounds(tree, known["param"], known["grid"]), tree
+
+
+def test_a_tensor_in_a_grid_is_read_anew_at_each_launch():
+    memo, size = Bounds([("grid", 0)]), torch.tensor(3)
+    assert memo[size,] == (3, 3)
+    size += 1
+    assert memo[size,] == (4, 4)

@@ -55,7 +55,8 @@ def main(
     if not chosen:
         names = ", ".join(dict.fromkeys(each.src.name for each in used.kernels.values()))
         reason = f"no kernel is named {kernel!r}; there are {names}" if names else "the program used no kernel"
-        print(f"headrace explain: {reason}", file=sys.stderr)
+        if names or not status:  # or else its own error says why
+            print(f"headrace explain: {reason}", file=sys.stderr)
     elif page:
         try:
             page.write_text(explanation.html(), encoding="utf-8")

@@ -11,6 +11,18 @@ from headrace.runtime.driver import Driver
 from headrace.runtime.kernels.target import GPUTarget
 from headrace.runtime.options import LaunchOptions
 
+__all__ = [
+    "Backend",
+    "BaseBackend",
+    "CUDABackend",
+    "CUDAOptions",
+    "CudaDriver",
+    "DriverBase",
+    "GPUDriver",
+    "GPUTarget",
+    "backends",
+]
+
 DriverBase = GPUDriver = CudaDriver = Driver
 CUDAOptions = LaunchOptions
 

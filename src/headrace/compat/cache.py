@@ -10,6 +10,8 @@ from pathlib import Path
 
 from headrace import knobs, store
 
+__all__ = ["CacheManager", "FileCacheManager", "get_cache_manager", "triton_key"]
+
 
 class CacheManager(ABC):
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:

@@ -30,19 +30,13 @@ def verdicts(
         loads = {Line.of(op.location) for op in loop.body.walk() if _loads_a_tile(op)}
         if line in drawn:
             yield Note(line, "done", "pipelining", _overlap(drawn[line]))
-        elif loads and is_innermost(loop) and not _is_fused(loop, source, notes):
+        elif loads and is_innermost(loop):
             refusals = [note for note in notes if note.line in loads and note.heading == "no prefetch"]
             yield Note(line, "missed", "pipelining", *_obstacle(loop, refusals, stages_of, asked))
 
 
 def _loads_a_tile(op: ir.Op) -> bool:
     return isinstance(op, ir.Load | ir.LoadBox) and bool(op.result.shape)
-
-
-def _is_fused(loop: ir.Op, source: ir.Kernel, notes: Sequence[Note]) -> bool:
-    """Whether it has become part of the loop around it, which then has the verdict."""
-    flattened = {note.line for note in notes if note.heading == "flattening"}
-    return any(Line.of(outer.location) in flattened and loop in outer.body.walk() for outer in source.find(ir.For))
 
 
 def _overlap(pipeline: Pipeline) -> str:
@@ -62,13 +56,12 @@ def _obstacle(
         return "how long a `while` loop runs is not known in advance", "write it with `for` and `range`"
     if (wanted := asked if loop.num_stages is None else loop.num_stages) < 2:
         whose = "the launch's" if loop.num_stages is None else "its own"
-        return f"{whose} num_stages is {wanted}", "make it 2 or more"
+        return f"{whose} num_stages is {wanted}", "raise num_stages to 2 or more"
     if stages_of(loop) < 2:
         return "not even 2 stages fit in shared memory", "use smaller blocks"
     if refusals:
-        return f"none of its loads can run ahead; for the one at {refusals[0].line}, {refusals[0].message}", refusals[
-            0
-        ].hint
+        first, others = refusals[0], "; nor can the others" * (len({note.line for note in refusals}) > 1)
+        return f"the load at {first.line} cannot run ahead, as {first.message}{others}", None
     if loop.num_stages is None:
         return "no load that changes from trip to trip feeds a dot", _DEPTH_HINT
     return "none of its loads can run ahead: each is the same on every trip, or under a condition that cannot", None

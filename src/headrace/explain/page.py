@@ -124,14 +124,18 @@ def _table(rows: Iterable[Sequence[str]]) -> str:
 
 def _resource(resource: Resource) -> str:
     remarks = [f"{remark[0].upper()}{remark[1:]}." for remark in resource.remarks]
-    remarks += [_ESTIMATE] * (resource.name == "registers" and bool(resource.shares))
+    remarks += [_ESTIMATE] * (resource.estimated and bool(resource.shares))
     if any(share.start is not None for share in resource.shares):
         gauge = f'<div class="wide">{draw_memory(resource)}</div>'
     else:
         percent = min(100 * (resource.used or 0) / resource.limit, 100)
         gauge = f'<div class="meter"><div style="width:{percent:.1f}%"></div></div>'
     rows = (
-        (f"{share.amount:,}", _key(i) * (share.start is not None) + escape(share.description), _faint(share.line))
+        (
+            resource.figure(share.amount),
+            _key(i) * (share.start is not None) + escape(share.description),
+            _faint(share.line),
+        )
         for i, share in enumerate(resource.shares)
     )
     heading = f"<p><b>{escape(resource.name)}:</b> {escape(resource.summary)}. {_faint(' '.join(remarks))}</p>"

@@ -21,7 +21,7 @@ def registers(kernel: ir.Kernel, target: Target, binary: Binary | None) -> Resou
     used, remarks = binary.registers if binary else None, []
     if traded := [team.registers for team in teams if team.registers]:
         used, remarks = max(traded), [f"the teams have {' and '.join(map(str, traded))} a thread"]
-    return Resource("registers", "a thread", used, target.thread_registers, tiles, tuple(remarks))
+    return Resource("registers", "a thread", used, target.thread_registers, tiles, tuple(remarks), estimated=True)
 
 
 def _total(shares: Iterable[Share]) -> int:

@@ -115,6 +115,10 @@ class Resource:
     limit: int
     shares: tuple[Share, ...]
     remarks: tuple[str, ...] = ()
+    estimated: bool = False  # whether the shares are
+
+    def figure(self, amount: int) -> str:
+        return f"{'~' * self.estimated}{amount:,}"
 
     @property
     def summary(self) -> str:

@@ -95,16 +95,21 @@ def _resource(resource: Resource) -> Iterator[RenderableType]:
     yield _Paragraph((f"{resource.name}: ", "bold"), resource.summary)
     shown = _SHARES_SHOWN + (len(resource.shares) == _SHARES_SHOWN + 1)
     for share in resource.shares[:shown]:
-        yield _Paragraph(f"{share.amount:>8,}  {share.description}", (f"  {share.line or ''}", "dim"), indent=2)
+        yield _Paragraph(
+            f"{resource.figure(share.amount):>8}  {share.description}", (f"  {share.line or ''}", "dim"), indent=2
+        )
     if rest := resource.shares[shown:]:
-        yield _Paragraph(f"{sum(share.amount - share.reused for share in rest):>8,}  in {len(rest)} more", indent=2)
+        total = resource.figure(sum(share.amount - share.reused for share in rest))
+        yield _Paragraph(f"{total:>8}  in {len(rest)} more", indent=2)
     yield from (_Paragraph((remark, "italic"), indent=4) for remark in resource.remarks)
 
 
 def _guards(report: Report) -> Iterator[RenderableType]:
     if report.guards:
         assumed = sum(guard.state != "refused" for guard in report.guards)
-        yield _Paragraph(("guards: ", "bold"), f"each launch checks {counted(assumed, 'condition')}")
+        yield _Paragraph(
+            ("guards: ", "bold"), f"each launch checks {counted(assumed, 'condition')}" if assumed else "none"
+        )
     for guard in report.guards:
         if guard.state != "assumed":
             yield _Paragraph((f"{guard.verdict}: ", "yellow"), guard.condition, indent=4)

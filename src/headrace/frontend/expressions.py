@@ -65,7 +65,7 @@ class Expressions:
         end = node.end_col_offset if node.end_lineno == node.lineno else 1 << 16
         source = self.source
         self.inliner.location = Location(
-            source.file, node.lineno, node.col_offset, end or 0, source.__name__, self.caller
+            source._file, node.lineno, node.col_offset, end or 0, source.__name__, self.caller
         )
 
     def fail(self, node: ast.expr | ast.stmt, message: str, hint: str | None = None) -> NoReturn:

@@ -37,7 +37,7 @@ def build(
     precision of fp32 dots that ask for none. `num_warps` and `target` (which has `backend` and `arch`) only answer the
     kernel's questions about them.
     """
-    kernel = ir.Kernel(source.__name__, ir.Block(), Location(source.file, source.line, function=source.__name__))
+    kernel = ir.Kernel(source.__name__, ir.Block(), Location(source._file, source._line, function=source.__name__))
     inliner = Inliner(
         kernel.body.ops, Settings(bool(debug or source.debug), sanitize_overflow, fp32_default, num_warps, target)
     )

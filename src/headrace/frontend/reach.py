@@ -6,7 +6,6 @@ To count too much costs a compilation, and to count too little gives a wrong res
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import dis
 import functools
 import hashlib
@@ -36,10 +35,10 @@ _WRAPPED = {
 class Tracked:
     """A function that can say what it depends on."""
 
-    def facts(self) -> tuple[str, ...]:
+    def _facts(self) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def outer_values(self) -> Iterator[Outer]:
+    def _outer_values(self) -> Iterator[Outer]:
         raise NotImplementedError
 
 
@@ -50,16 +49,16 @@ class Reach:
         """`package` is the kernel's own, which is followed wherever it is installed."""
         self.constants: dict[tuple[str, int], tuple[Any, Mapping[str, Any]]] = {}  # the globals that launches watch
         self._package = package
-        self._facts: list[str] = []
+        self._found: list[str] = []
         self._seen: dict[int, tuple[int, object]] = {}  # the value keeps its id from being used again
 
     def digest(self) -> str:
-        return hashlib.sha256("\0".join(self._facts).encode(errors="backslashreplace")).hexdigest()
+        return hashlib.sha256("\0".join(self._found).encode(errors="backslashreplace")).hexdigest()
 
     def add(self, *values: Any) -> Reach:
         for value in values:
             if value is None or type(value) in (int, bool, float, str, bytes) or isinstance(value, dtype):
-                self._facts.append(repr(value))
+                self._found.append(repr(value))
             elif isinstance(value, constexpr):
                 self.add("constexpr", value.value)
             elif isinstance(value, tuple):
@@ -88,9 +87,8 @@ class Reach:
         elif isinstance(value, set | frozenset):
             self.add(kind, *sorted(value, key=repr))
         elif self._is_followed(kind.__module__):
-            fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-            state = {name: getattr(value, name, None) for name in fields} or getattr(value, "__dict__", None)
-            self.add(kind, state or repr(value))
+            prints_its_address = kind.__repr__ is object.__repr__
+            self.add(kind, object.__getstate__(value), None if prints_its_address else repr(value))
         elif callable(value):
             self.add(*(getattr(value, label, None) for label in ("__module__", "__name__", "__wrapped__")))
         else:
@@ -98,8 +96,8 @@ class Reach:
             self.add(repr(value), hashlib.sha256(contents).hexdigest())
 
     def _add_tracked(self, source: Tracked) -> None:
-        self.add(*source.facts())
-        for name, scope, value in source.outer_values():
+        self.add(*source._facts())
+        for name, scope, value in source._outer_values():
             self.add(name, value)
             if scope is not None and isinstance(value, (constexpr, dtype, int, float, str, tuple)):
                 self.constants[name, id(scope)] = value, scope

@@ -33,18 +33,18 @@ class Source(Tracked):
         self.signature = inspect.signature(fn)
         self.__name__, self.__qualname__, self.__module__ = fn.__name__, fn.__qualname__, fn.__module__
         self.__doc__, self.__globals__ = fn.__doc__, fn.__globals__
-        self.file = fn.__code__.co_filename
+        self._file = fn.__code__.co_filename
         self.raw_src, self.starting_line_number = _source_lines(fn)
         self.hash: str | None = None
         self.used_global_vals: dict[tuple[str, int], tuple[Any, Mapping[str, Any]]] = {}
         self._hash_lock = threading.RLock()
-        self._tree: ast.FunctionDef | None = None
+        self._parsed: ast.FunctionDef | None = None
 
         # Decorators are left out, but the indentation stays, so that columns are those of the file.
         text = "".join(self.raw_src)
         found = _DEF.search(text)
         self._text = text[found.start() :] if found else ""
-        self.line = self.starting_line_number + text.count("\n", 0, found.start() if found else 0)
+        self._line = self.starting_line_number + text.count("\n", 0, found.start() if found else 0)
 
     @property
     def src(self) -> str:
@@ -58,22 +58,22 @@ class Source(Tracked):
 
     def _unsafe_update_src(self, new_src: str) -> None:
         """Compile other text from now on. Callers that were already hashed do not notice."""
-        self._text, self._tree, self.hash = new_src, None, None
-        self.file, self.line = f"<{self.__name__} {hashlib.sha256(new_src.encode()).hexdigest()[:8]}>", 1
-        linecache.cache[self.file] = len(new_src), None, new_src.splitlines(keepends=True), self.file
+        self._text, self._parsed, self.hash = new_src, None, None
+        self._file, self._line = f"<{self.__name__} {hashlib.sha256(new_src.encode()).hexdigest()[:8]}>", 1
+        linecache.cache[self._file] = len(new_src), None, new_src.splitlines(keepends=True), self._file
 
     def parse(self) -> ast.Module:
         return ast.parse(self.src)
 
     @property
-    def tree(self) -> ast.FunctionDef:
+    def _tree(self) -> ast.FunctionDef:
         """The definition, with the file's line numbers and with columns that count characters."""
-        if self._tree is None:
-            self._tree = self._parse_in_place()
-        return self._tree
+        if self._parsed is None:
+            self._parsed = self._parse_in_place()
+        return self._parsed
 
     def _parse_in_place(self) -> ast.FunctionDef:
-        start = Location(self.file, self.line, function=self.__name__)
+        start = Location(self._file, self._line, function=self.__name__)
         if not self._text:
             hint = "define it in a file or a notebook; text given to exec must also be entered in linecache.cache"
             raise CompileError(f"the source of {self.__name__} cannot be found", start, hint)
@@ -81,7 +81,7 @@ class Source(Tracked):
         try:
             nodes = list(ast.walk(ast.parse(text)))
         except SyntaxError as error:
-            at = Location(self.file, self.line + (error.lineno or 2) - 2, function=self.__name__)
+            at = Location(self._file, self._line + (error.lineno or 2) - 2, function=self.__name__)
             raise CompileError(f"the source of {self.__name__} is not Python: {error.msg}", at) from None
         lines = None if text.isascii() else text.encode().splitlines()
         for node in nodes:
@@ -89,8 +89,8 @@ class Source(Tracked):
                 if lines:
                     node.col_offset = len(lines[node.lineno - 1][: node.col_offset].decode(errors="ignore"))
                     node.end_col_offset = len(lines[node.end_lineno - 1][: node.end_col_offset].decode(errors="ignore"))
-                node.lineno += self.line - 2
-                node.end_lineno += self.line - 2
+                node.lineno += self._line - 2
+                node.end_lineno += self._line - 2
         for node in nodes:
             if isinstance(node, ast.FunctionDef):
                 return node
@@ -108,14 +108,14 @@ class Source(Tracked):
                 self.used_global_vals, self.hash = reach.constants, reach.digest()
             return self.hash
 
-    def current_key(self, constants: object = None) -> str:
+    def _current_key(self, constants: object = None) -> str:
         """Like `cache_key`, but made afresh, and also of the functions and classes that `constants` lead to."""
         return self._reach().add(constants).digest()
 
     def _reach(self) -> Reach:
         return Reach(str(self.__globals__.get("__name__")).partition(".")[0]).add(self)
 
-    def globals_changed(self) -> str:
+    def _globals_changed(self) -> str:
         """The name of a global constant that has changed since `cache_key` was made, or "". Every launch asks."""
         if self.used_global_vals:
             for (name, home), (old, scope) in self.used_global_vals.items():
@@ -125,12 +125,12 @@ class Source(Tracked):
                     self.used_global_vals[name, home] = new, scope
         return ""
 
-    def facts(self) -> tuple[str, ...]:
-        return self.__qualname__, self._text, f"{self.file}:{self.line}"
+    def _facts(self) -> tuple[str, ...]:
+        return self.__qualname__, self._text, f"{self._file}:{self._line}"
 
-    def outer_values(self) -> Iterator[Outer]:
+    def _outer_values(self) -> Iterator[Outer]:
         nonlocals = nonlocals_of(self.fn)
-        nodes = [node for statement in self.tree.body for node in ast.walk(statement)]
+        nodes = [node for statement in self._tree.body for node in ast.walk(statement)]
         assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
         def resolve(node: ast.AST) -> Outer:
@@ -171,8 +171,8 @@ class JitSource(Source):
         self.arg_names = list(self.signature.parameters)
         self.params = [KernelParam(num, param) for num, param in enumerate(self.signature.parameters.values())]
 
-    def facts(self) -> tuple[str, ...]:
-        return *super().facts(), repr([self.debug, *(param.may_assume_alignment for param in self.params)])
+    def _facts(self) -> tuple[str, ...]:
+        return *super()._facts(), repr([self.debug, *(param.may_assume_alignment for param in self.params)])
 
 
 class ConstexprFunction(Source):

@@ -33,7 +33,7 @@ class Frame(Expressions):
 
     def run(self) -> Any:
         """Build the function's body, and give what it returns."""
-        self._execute(self.source.tree.body)
+        self._execute(self.source._tree.body)
         result = self._close(self._exit or Path(None)).result
         return None if result is NOTHING else result
 

@@ -73,12 +73,15 @@ def builtin(function: Function) -> Function:
     return function
 
 
-def must_use_result(subject: Any, reason: str = "") -> Any:
-    """Make it an error for a kernel to discard what a function returns. A decorator, which may be given the reason."""
-    if isinstance(subject, str):
-        return functools.partial(must_use_result, reason=subject)
-    subject._must_use_result = reason or "the call has no other effect"
-    return subject
+def must_use_result(x: Any, s: str = "") -> Any:
+    """Make it an error for a kernel to discard what the function `x` returns, for the reason `s`.
+
+    As a decorator it may be given the reason alone.
+    """
+    if isinstance(x, str):
+        return functools.partial(must_use_result, s=x)
+    x._must_use_result = s or "the call has no other effect"
+    return x
 
 
 def is_builtin(function: object) -> bool:

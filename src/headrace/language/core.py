@@ -29,7 +29,6 @@ from headrace.language._dtypes import (
     block_type,
     const,
     dtype,
-    dtype_from_ir,
     float8e4b8,
     float8e4b15,
     float8e4nv,

@@ -7,14 +7,10 @@ from headrace.frontend import StaticAssertionError
 from headrace.ir import CompileError, HeadraceError, OutOfResources
 
 __all__ = [
-    "ArgumentOverflow",
-    "ArgumentTypeError",
     "AutotunerError",
-    "BrokenRule",
     "CompilationError",
     "CompileTimeAssertionFailure",
     "DriverError",
-    "GlobalChanged",
     "InterpreterError",
     "LaunchError",
     "OutOfResources",

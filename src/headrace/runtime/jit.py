@@ -36,10 +36,8 @@ __all__ = [
     "KernelParam",
     "MockTensor",
     "TensorWrapper",
-    "cdiv",
     "constexpr_function",
     "jit",
-    "next_power_of_2",
     "reinterpret",
 ]
 
@@ -161,7 +159,7 @@ class JITFunction(JitSource, KernelInterface[T]):
 
     @cached_property
     def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self.__name__, self._parameters, self._resolve, self.globals_changed)
+        return Dispatcher(self.__name__, self._parameters, self._resolve, self._globals_changed)
 
     def _resolve(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Launcher, bool]:
         with users_frames_only:
@@ -176,7 +174,7 @@ class JITFunction(JitSource, KernelInterface[T]):
         self, binding: Binding, given: Mapping[str, Any], where: Placement, warmup: bool
     ) -> CompiledKernel | None:
         """None if `jit_cache_hook` has claimed the compilation."""
-        if changed := self.globals_changed():
+        if changed := self._globals_changed():
             raise GlobalChanged(f"Global variable {changed} has changed since {self.__name__} was compiled")
         options = LaunchOptions.parse({"debug": self.debug, **given}, target=where.target)
         index = where.device.index if where.device else 0

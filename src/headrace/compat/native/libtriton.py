@@ -5,6 +5,8 @@ from __future__ import annotations
 from types import SimpleNamespace
 from typing import Any
 
+__all__ = ["nvidia"]
+
 
 class CublasLt:
     def __init__(self, workspace: Any) -> None:

@@ -98,9 +98,9 @@ class TensorWrapper:
         return f"TensorWrapper[{self.dtype}]({self.base})"
 
 
-def reinterpret(array: Any, dtype: Any) -> Any:
+def reinterpret(tensor: Any, dtype: Any) -> Any:
     """The same memory, passed to kernels as pointers to `dtype`."""
-    base = array.base if isinstance(array, TensorWrapper) else array
+    base = tensor.base if isinstance(tensor, TensorWrapper) else tensor
     return base if require_view(base).dtype is dtype_of(dtype) else TensorWrapper(base, dtype)
 
 

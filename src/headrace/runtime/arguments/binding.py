@@ -94,10 +94,10 @@ class Binding:
         if value == 1 and declared is None and self._parameter.specialize:
             self.idle.append(len(self.slots) - 1)
             return Constexpr(1)
-        return Scalar(dtype, self._divisor(value))
+        return Scalar(dtype, 1 if isinstance(value, bool) else self._divisor(value))  # no key holds a bool's value
 
     def _descriptor(self, descriptor: TensorDescriptor) -> Argument:
-        descriptor.check()
+        descriptor._check()
         view = require_view(descriptor.base)
         self.views.append((self._parameter.name, descriptor.base, view))
         self.slots += descriptor.base, view.address, *descriptor.shape, *descriptor.strides[:-1]

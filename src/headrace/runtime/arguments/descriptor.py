@@ -10,6 +10,8 @@ from typing import Any
 from headrace.runtime.arguments.arrays import require_view
 from headrace.runtime.errors import BrokenRule
 
+__all__ = ["TensorDescriptor"]
+
 _MAX_RANK = 5
 _MAX_BLOCK = 1 << 20
 ALIGNMENT = 16  # bytes
@@ -36,7 +38,7 @@ class TensorDescriptor:
             strides = [stride // tensor.itemsize for stride in tensor.strides]
         return TensorDescriptor(tensor, tensor.shape, strides, block_shape, padding)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         view, rank, block = require_view(self.base), len(self.shape), list(self.block_shape)
         strides, itemsize = list(self.strides), view.dtype.itemsize
         if not 1 <= rank <= _MAX_RANK:

@@ -61,7 +61,7 @@ class ASTSource:
 
     def hash(self) -> str:
         """A key for what would be compiled now: a callee may have been redefined since `fn.cache_key` was made."""
-        return store.key(self.fn.current_key(list(self.constants.values())), spell(self.arguments))
+        return store.key(self.fn._current_key(list(self.constants.values())), spell(self.arguments))
 
     def _constants_by_name(self) -> dict[str, Any]:
         return {name: given.value for name, given in self.arguments.items() if isinstance(given, Constexpr)}

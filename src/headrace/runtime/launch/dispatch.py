@@ -111,7 +111,7 @@ class Dispatcher(dict[tuple[type, ...], Launcher]):
         return (spell(binding.arguments), *binding.idle, None, *places), binding.slots
 
     def _descriptor(self, index: int, value: TensorDescriptor) -> tuple[object, Sequence[Any]]:
-        """Like `_general`. The key holds all that `TensorDescriptor.check` looks at, so a hit needs no check."""
+        """Like `_general`. The key holds all that `TensorDescriptor._check` looks at, so a hit needs no check."""
         base, shape, strides = value.base, value.shape, value.strides
         try:
             address, place, low = base.data_ptr(), base.get_device(), 0

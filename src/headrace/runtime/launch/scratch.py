@@ -8,6 +8,8 @@ from typing import Any
 from headrace.runtime.arguments.arrays import EVERYTHING, HOST, view_of
 from headrace.runtime.errors import LaunchError
 
+__all__ = ["NullAllocator", "set_allocator"]
+
 Allocator = Callable[[int, int, int | None], Any]
 """From a size, an alignment and a stream to an array, which must stay valid for the work queued on that stream."""
 
