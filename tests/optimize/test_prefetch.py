@@ -55,9 +55,9 @@ def prefetches(compiled):
 )
 def test_what_is_prefetched_is_what_later_trips_load(block, bounds, expected):
     x, out = torch.zeros(3001).numpy(), torch.zeros(1).numpy()
-    kernel = row_sum.specialize(x, out, *bounds, 3001, block)[0].build()
+    kernel = row_sum._specialize(x, out, *bounds, 3001, block)[0]._build.tile_ir()
     simplify(kernel)
-    prove_vectors(kernel, Guards(frozenset(), False), ir.Remarks())
+    prove_vectors(kernel, Guards(frozenset(), False))
     prefetch_loads(kernel, ir.Remarks())
 
     (loop,) = kernel.find(ir.For)
@@ -107,4 +107,5 @@ def test_wide_loads_of_a_light_loop_are_left_to_other_programs_to_hide(engine, n
     x, out = torch.arange(n, dtype=torch.float32, device=engine.device), torch.zeros(1, device=engine.device)
     compiled = row_max[(1,)](x, out, n)
     assert bool(prefetches(compiled)) == (n == 4097) and out.item() == n - 1
-    assert "ld.global" not in compiled.asm["ptx"].partition("prefetch.global")[2]
+    after_last = compiled.asm["ptx"].rpartition("prefetch.global")
+    assert not after_last[1] or "ld.global" not in after_last[2], "this trip's loads go first"

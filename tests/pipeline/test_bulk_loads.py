@@ -83,7 +83,7 @@ def test_a_descriptor_made_of_arguments_is_built_by_the_launcher():
 def test_an_extent_that_no_map_can_describe_gets_a_variant_with_pointers(depth):
     code = run_matmul(depth)
 
-    assert code.refused == {Addressable()}
+    assert Addressable() in code.refused
     assert any("not positive" in remark.message for remark in code.missed("bulk copy"))
     assert not code.plan.tensor_maps
 

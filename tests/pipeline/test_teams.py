@@ -216,7 +216,7 @@ def test_the_option_turns_multicast_off():
 @pytest.mark.parametrize(("programs", "depth"), [(2, 4), (1024, 3)])
 def test_a_lone_warpgroup_gives_up_a_stage_for_a_second_block_if_the_grid_can_fill_it(programs, depth):
     arrays = whole(8), whole(8), blank(8), whole(8, dtype="int32")
-    keywords = {"M": 128, "N": 128, "num_stages": 4, **UNASKED}
+    keywords = {"M": 128, "N": 128, "num_stages": 4, "alternate": False, **UNASKED}
     code = run(2, programs, **keywords) if programs < 100 else compiled(matmul, *arrays, 2, 320, **keywords)
 
     assert code.rings == [depth] * 2

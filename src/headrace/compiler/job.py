@@ -26,8 +26,9 @@ class Job:
     warps: int = 0  # those that compute
     blocks: int = 1  # to a program
     persistent: bool = False
+    alternating: bool = False  # whether two consumers take programs in turn
     paired: bool = False
-    unasked: bool = False  # whether there are teams that no loop asked for
+    unasked: bool = False  # whether there are teams, or an order of dots, that no loop asked for
     occupancy: Occupancy | None = None
     lowered: Lowered | None = None
     maps: TensorMaps = field(init=False)
@@ -37,6 +38,10 @@ class Job:
         self.maps = TensorMaps(self.guards, self.remarks)
         if not self.budget.tensor_memory:
             self.target = replace(self.target, tensor_columns=0)
+
+    @property
+    def threads(self) -> int:
+        return self.warps * self.target.lanes
 
     def stages_of(self, loop: ir.For) -> int:
         return min(self.options.num_stages if loop.num_stages is None else loop.num_stages, self.budget.stages)

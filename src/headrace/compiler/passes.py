@@ -29,7 +29,7 @@ def canonicalize(job: Job) -> None:
 def select(job: Job) -> None:
     """Choose the hardware for each access and each dot."""
     kernel, target, remarks = job.kernel, job.target, job.remarks
-    alignment = optimize.prove_vectors(kernel, job.guards, remarks)
+    alignment = optimize.prove_vectors(kernel, job.guards)
     job.warps = optimize.enough_warps(kernel, job.warps, target, remarks)
     optimize.choose_tensor_dots(kernel, target, job.warps, remarks)
     if target.matrix_cores:
@@ -52,16 +52,16 @@ def partition(job: Job) -> None:
         optimize.flatten_loops(kernel, remarks)
         optimize.simplify(kernel)
         optimize.restart_accumulators(kernel)
+        job.unasked = options.overlap_dots and pipeline.overlap_dots(kernel, job.threads, job.guards, remarks)
         return
     job.unasked = not any(loop.warp_specialize for loop in kernel.find(ir.For))
-    if job.budget == Budget():
-        room = pipeline.foresee_depth(kernel, job.warps, job.stages_of, job.target, job.guards, remarks)
-        job.budget = Budget(*room or ())
     if options.overlap_dots:
-        pipeline.overlap_dots(kernel, job.warps * job.target.lanes, remarks)
+        pipeline.overlap_dots(kernel, job.threads, job.guards, remarks)
     if options.persistent:
         optimize.walk_in_bands(kernel, job.guards, remarks)
     job.persistent = options.persistent and optimize.make_persistent(kernel, job.guards, remarks)
+    if job.budget == Budget():
+        job.budget = _foresee_budget(job)
     optimize.restart_accumulators(kernel)
     _use_tensor_memory(job)
     pipeline.partition_around_mmas(kernel, job.warps, job.guards)
@@ -78,6 +78,9 @@ def split(job: Job) -> None:
         optimize.remove_dead_code(kernel)
         if job.persistent and job.options.multicast:
             job.paired = pipeline.multicast_loads(kernel, job.maps, job.guards, remarks)
+        if job.alternating:
+            pipeline.alternate_consumers(kernel)
+            optimize.remove_dead_code(kernel)
 
 
 def schedule(job: Job) -> None:
@@ -90,6 +93,10 @@ def schedule(job: Job) -> None:
         pipeline.schedule_loops(kernel, job.stages_of, job.guards, remarks)
     if target.cache_prefetch and options.prefetch:
         optimize.prefetch_loads(kernel, remarks)
+    if options.widen_rows and job.blocks == 1:
+        optimize.split_edges(kernel, job.threads, remarks)
+        optimize.realign_rows(kernel, job.threads, remarks)
+    optimize.report_narrow_accesses(kernel, remarks)
     _use_tensor_memory(job)
     pipeline.overlap_mmas(kernel, job.budget.tensor_rings and options.overlap_dots, remarks)
 
@@ -128,6 +135,15 @@ def allot(job: Job) -> None:
     pipeline.assign_columns(job.kernel, job.target.tensor_columns)
     job.maps.drop_unused(job.kernel)
     job.occupancy = pipeline.share_registers(job.kernel, job.target)
+
+
+def _foresee_budget(job: Job) -> Budget:
+    """A partitioned kernel's rings are known in advance, so its first attempt can already fit."""
+    facts = job.kernel, job.warps, job.stages_of, job.target, job.guards, job.remarks
+    job.alternating = job.persistent and job.options.alternate and pipeline.choose_alternation(*facts)
+    if job.alternating:
+        return Budget(staging_bytes=pipeline.STAGING_BYTES)
+    return Budget(*pipeline.foresee_depth(*facts) or ())
 
 
 def _use_tensor_memory(job: Job) -> None:

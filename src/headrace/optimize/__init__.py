@@ -1,9 +1,11 @@
 """Rewrites of tile IR. Each pass is a function whose arguments are all that it knows."""
 
+from headrace.optimize.accesses.edges import split_edges
 from headrace.optimize.accesses.prefetch import prefetch_loads
+from headrace.optimize.accesses.realign import realign_rows
 from headrace.optimize.accesses.to_boxes import infer_boxes
 from headrace.optimize.accesses.to_pointers import boxes_to_pointers
-from headrace.optimize.accesses.vectors import prove_vectors
+from headrace.optimize.accesses.vectors import prove_vectors, report_narrow_accesses
 from headrace.optimize.cleanup.dead import remove_dead_code
 from headrace.optimize.cleanup.simplify import simplify
 from headrace.optimize.dots.matrix_cores import choose_matrix_cores

@@ -19,6 +19,7 @@ from headrace.pipeline.schedules.levels import schedule_loops
 from headrace.pipeline.schedules.overlap import overlap_dots
 from headrace.pipeline.schedules.stream import stream_loops
 from headrace.pipeline.schedules.turns import take_turns
+from headrace.pipeline.teams.alternation import STAGING_BYTES, alternate_consumers, choose_alternation
 from headrace.pipeline.teams.multicast import multicast_loads
 from headrace.pipeline.teams.occupancy import foresee_depth, report_shallower, share_registers
 from headrace.pipeline.teams.partitions import is_partitioned, tag_loops

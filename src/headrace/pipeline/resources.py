@@ -6,7 +6,7 @@ stalls whatever first needs its result. Copies proceed by themselves, but a trip
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -18,6 +18,8 @@ _PRODUCT_BYTES = 4096  # multiply-adds, times the size of an operand
 _SPECIAL = 16
 _ARITHMETIC = 128
 _COPIED_BYTES = 64
+
+_DOT_LATENCY = 100  # cycles, from the end of a dot's turn in the tensor cores until threads have its result
 
 
 @dataclass(frozen=True)
@@ -54,17 +56,38 @@ def interval(loop: For, order: Sequence[Op], late: Collection[Op] = ()) -> float
     previous = dict(zip(loop.carried, loop.body.yields, strict=True))
     ready: dict[tuple[Value, int], float] = {}  # each dot's result, by iteration
     threads = tensor = start = 0.0
+    steps = [
+        (op, cost_of(op), [value for value in op.inputs() if not (isinstance(op, Dot) and value is op.acc)])
+        for op in order
+    ]
     for trip in range(4):
         start = max(threads, tensor)
-        for op in order:
-            iteration, cost = trip - (op in late), cost_of(op)
-            needs = [value for value in op.inputs() if not (isinstance(op, Dot) and value is op.acc)]
+        for op, cost, needs in steps:
+            iteration = trip - (op in late)
             instances = [(previous[v], iteration - 1) if v in previous else (v, iteration) for v in needs]
             threads = max([threads, *(ready.get(instance, 0) for instance in instances)]) + cost.issue
             if isinstance(op, Dot):
-                tensor = ready[op.result, iteration] = max(tensor, threads) + cost.tensor
+                tensor = max(tensor, threads) + cost.tensor
+                ready[op.result, iteration] = tensor + _DOT_LATENCY
     return max(max(threads, tensor) - start, cost_of(*order).copy)
 
 
-def tile_registers(tiles: Collection[Value], threads: int) -> int:
-    return sum(prod(tile.shape) * tile.dtype.itemsize for tile in tiles) // (4 * threads)
+def peak_registers(loop: For, order: Sequence[Op], threads: int) -> int:
+    """The most that a thread holds at once of carried tiles, dots' results and what is computed from them."""
+    held = {value for value in loop.carried if value.shape and not value.dtype.pointee}
+    for op in order:
+        if isinstance(op, Dot) or not held.isdisjoint(op.inputs()):
+            held.update(op.results)
+    live, peak = held.intersection(loop.body.yields), 0
+    for op in reversed(order):
+        peak = max(peak, tile_registers(live, threads))
+        live = live.difference(op.results) | held.intersection(op.inputs())
+    return peak
+
+
+def tile_bytes(tiles: Iterable[Value]) -> int:
+    return sum(prod(tile.shape) * tile.dtype.itemsize for tile in tiles)
+
+
+def tile_registers(tiles: Iterable[Value], threads: int) -> int:
+    return tile_bytes(tiles) // (4 * threads)

@@ -20,6 +20,8 @@ class Options:
     spread_rows: bool = True  # whether a very long row may be spread over a cluster of blocks
     overlap_dots: bool = True  # whether one iteration's arithmetic may run under another's dots
     prefetch: bool = True  # whether loops that are not pipelined ask the L2 cache for later trips' data
+    widen_rows: bool = True  # whether tiles may be compiled twice or moved, so that most accesses are wide
+    alternate: bool = True  # whether two consumers may take a block's programs in turn
     global_prefetch: int = 0  # AMD: stages that a loaded tile spends in registers before it is stored to LDS
     local_prefetch: int = 0  # AMD: stages between reading an operand from LDS and its dot
     use_async_copy: bool = False  # AMD: whether tiles go straight from global memory to LDS

@@ -2,39 +2,113 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from headrace import ir
-from headrace.analysis import Alignment, Guards, LaunchExpressions
-from headrace.ir import Kernel, Remarks, Vector
+from headrace.analysis import Alignment, Guards, LaunchExpressions, Uses
+from headrace.ir import Block, Kernel, Remarks, Value, Vector
+from headrace.ir.plan import Within
+
+WIDEST = 16  # bytes
+_FACTORS = 8, 4, 2  # a launcher promises multiples of 16 by itself
 
 
-def prove_vectors(kernel: Kernel, guards: Guards, remarks: Remarks) -> Alignment:
+def prove_vectors(kernel: Kernel, guards: Guards) -> Alignment:
     """Fill in every access's `vector`, and drop the promises, but for those on parameters, which lowering can use."""
-    accesses = kernel.find(ir.Access)
-    alignment = Alignment(kernel, lambda value: not value.dtype.is_signed)
-    vectors = [alignment.vector(access) for access in accesses]
-    if any(op.kind in ("div", "rem") and op.result.shape for op in kernel.find(ir.Binary)):
-        vectors = _with_guards(kernel, accesses, vectors, guards)
-    for access, vector in zip(accesses, vectors, strict=True):
+    proof = _Proof(kernel, guards, {})
+    if factors := _useful_factors(kernel, guards, proof):
+        guards.assume(*(guard for param, factor in factors.items() for guard in _multiple(kernel, param, factor)))
+        kernel.body.ops[:0] = _promises(factors)
+        proof = _Proof(kernel, guards, {})
+    guards.assume(*proof.needs)
+    for access, vector in proof.vectors.items():
         access.vector = vector
-        itemsize = ir.pointee_of(access.pointer).itemsize
-        if vector and vector.width < vector.run and vector.width * itemsize < 16:
-            remarks.missed(
-                access.location,
-                "16-byte access",
-                f"the elements are neighbours, but address or mask is aligned only to {vector.width * itemsize} bytes",
-                "make pointers, strides and bounds multiples of 16, or say so with tl.multiple_of",
-            )
     for block in kernel.body.blocks():
         kept = kernel.params if block is kernel.body else []
         block.ops = [op for op in block.ops if not isinstance(op, ir.Promise) or op.subject in kept]
-    return alignment
+    return proof.alignment
 
 
-def _with_guards(
-    kernel: Kernel, accesses: list[ir.Access], plain: list[Vector | None], guards: Guards
-) -> list[Vector | None]:
-    """The vectors that follow if launches check that dividends are not negative, provided that any is better."""
-    trial, launch = Guards(guards.refused, guards.checked), LaunchExpressions(kernel)
-    alignment = Alignment(kernel, lambda value: launch.is_natural(value, trial))
-    vectors = [alignment.vector(access) for access in accesses]
-    return vectors if vectors != plain and guards.assume(*trial.assumed) else plain
+class _Proof:
+    """The vectors that would follow if some parameters had these `factors`, and the guards that they need besides."""
+
+    def __init__(self, kernel: Kernel, guards: Guards, factors: Mapping[Value, int]) -> None:
+        promised = Kernel(kernel.name, Block(kernel.params, _promises(factors) + kernel.body.ops))
+        self.alignment = Alignment(promised, lambda value: not value.dtype.is_signed)
+        self.vectors = {access: self.alignment.vector(access) for access in kernel.find(ir.Access)}
+        self.needs: list[ir.plan.Guard] = []
+        if any(op.kind in ("div", "rem") and op.result.shape for op in kernel.find(ir.Binary)):
+            # More follows if launches check that dividends are not negative.
+            trial, launch = Guards(guards.refused, guards.checked), LaunchExpressions(kernel)
+            natural = Alignment(promised, lambda value: launch.is_natural(value, trial))
+            if (vectors := {access: natural.vector(access) for access in self.vectors}) != self.vectors:
+                self.vectors, self.needs = vectors, list(trial.assumed)
+
+
+def _useful_factors(kernel: Kernel, guards: Guards, plain: _Proof) -> dict[Value, int]:
+    """Rows of 1,000 elements are as good as rows of 1,024, if launches check. Only what widens an access is asked."""
+    narrow = [access for access, vector in plain.vectors.items() if is_narrow(access, vector)]
+    if not narrow:
+        return {}
+    factors = {}
+    for param in _sizes_behind(narrow, kernel):
+        if factor := next((factor for factor in _FACTORS if guards.allow(_multiple(kernel, param, factor))), None):
+            factors[param] = factor
+    best = _Proof(kernel, guards, factors).vectors if factors else plain.vectors
+    if best == plain.vectors:
+        return {}
+    for param in list(factors):
+        others = {other: factor for other, factor in factors.items() if other is not param}
+        if others and _Proof(kernel, guards, others).vectors == best:
+            factors = others
+    return factors
+
+
+def _sizes_behind(accesses: list[ir.Access], kernel: Kernel) -> list[Value]:
+    """The integer parameters that they depend on, and of which nothing is promised.
+
+    A bound that only the last tile meets is left out, where that tile can be compiled apart instead: each factor that
+    is asked for may cost a compilation.
+    """
+    uses, roots = Uses(kernel.body), [access.pointer for access in accesses]
+    masks = [access.mask for access in accesses if access.mask]
+    for bound in (op for op in uses.closure(masks) if isinstance(op, ir.Compare)):
+        if kernel.find(ir.Dot) or not any(isinstance(op, ir.ProgramId) for op in uses.closure(bound.operands)):
+            roots += bound.operands
+    needs, promised = uses.closure(roots), {promise.subject for promise in kernel.find(ir.Promise)}
+    sizes = (param for param in kernel.params if param.dtype.is_integer and param.dtype.bits >= 32)
+    return [param for param in sizes if param in needs and param not in promised]
+
+
+def _promises(factors: Mapping[Value, int]) -> list[ir.Op]:
+    return [ir.Promise(param, "multiple_of", (factor,)) for param, factor in factors.items()]
+
+
+def _multiple(kernel: Kernel, param: Value, factor: int) -> list[Within]:
+    """With a guard for each smaller factor too, so that one failure tells which holds."""
+    value = "param", kernel.params.index(param)
+    return [Within(("rem", param.dtype.name, value, ("constant", f)), 0, 0) for f in _FACTORS if f <= factor]
+
+
+def is_narrow(access: ir.Access, vector: Vector | None) -> bool:
+    """Whether more neighbours could share an instruction, if only they were known to be aligned and masked alike."""
+    itemsize = ir.pointee_of(access.pointer).itemsize
+    return vector is not None and vector.width < min(vector.run, WIDEST // itemsize)
+
+
+def report_narrow_accesses(kernel: Kernel, remarks: Remarks) -> None:
+    """Of the copies of one access, as at a tensor's edge and inside it, the widest speaks for all."""
+    widest: dict[tuple[ir.Location | None, str], ir.Access] = {}
+    for access in kernel.find(ir.Access):
+        if access.vector and not isinstance(access, ir.Prefetch):
+            other = widest.setdefault(key := (access.location, access.mnemonic), access)
+            widest[key] = access if other.vector and access.vector.width > other.vector.width else other
+    for access in widest.values():
+        if access.vector and is_narrow(access, access.vector):
+            aligned = access.vector.width * ir.pointee_of(access.pointer).itemsize
+            remarks.missed(
+                access.location,
+                "16-byte access",
+                f"the elements are neighbours, but address or mask is aligned only to {aligned} bytes",
+                "make pointers, strides and bounds multiples of 16 bytes, or say so with tl.multiple_of",
+            )

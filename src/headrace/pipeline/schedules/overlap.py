@@ -1,22 +1,29 @@
 """Keeping the tensor cores and the arithmetic units busy at once, in loops that hold several dots.
 
-The graph decides. A *leading* dot needs nothing but loaded tiles. A *trailing* dot needs a leading one's result, by way
-of arithmetic, and feeds nothing but its own accumulator. Leading dots are issued back to back. Trailing ones are put
-off for a stage, so that they run under the next iteration's arithmetic, if registers can hold what waits for them.
-A model of the machine's units says whether each of the two steps pays.
+This is modulo scheduling with two stages, in three steps. Each is taken only as far as a model of the machine's units
+says that it shortens a trip, and as registers allow.
+
+1. *Leading* dots, which need nothing but loaded tiles, are issued back to back at the top.
+2. Every other dot rises, with all that it needs, to wherever it hides best.
+3. *Trailing* dots, which need a leading one's result and feed only their own accumulator, are put off for a stage, so
+   that they run under the next iteration's arithmetic.
 """
 
 from __future__ import annotations
 
+from itertools import combinations
+
 from headrace import ir
-from headrace.analysis import Uses
+from headrace.analysis import Effects, Guards, Uses
 from headrace.analysis.uses import needed_by
-from headrace.ir import Dot, For, Kernel, Op, Placement, Remarks, Value
+from headrace.ir import Dot, Effect, For, Kernel, Op, Placement, Remarks, Value
+from headrace.ir.plan import Disjoint
 from headrace.pipeline.body import is_scheduled, name_yields
-from headrace.pipeline.resources import interval, tile_registers
+from headrace.pipeline.resources import interval, peak_registers, tile_registers
 
 _MOST_REGISTERS = 184  # for tiles; addresses, row statistics and temporaries need the rest
 _WORTHWHILE = 0.95  # a second stage costs a prologue and an epilogue
+_MOST_DOTS = 12  # in a loop whose orders are searched, at a cost that grows with the square
 _ISSUE, _TRAIL, _ARITHMETIC, _OPERANDS = range(4)  # the clusters of a trip
 
 
@@ -24,38 +31,72 @@ def is_asynchronous(op: Op | None) -> bool:
     return isinstance(op, Dot) and op.unit == "warpgroup" and op.imprecise_run is None
 
 
-def overlap_dots(kernel: Kernel, threads: int, remarks: Remarks) -> None:
-    """For loops whose loads a producer does. Runs before the kernel is split into teams."""
+def overlap_dots(kernel: Kernel, threads: int, guards: Guards, remarks: Remarks) -> bool:
+    """Runs before loops are scheduled, and before the kernel is split into teams. Gives whether any loop changed."""
+    effects, changed = Effects(kernel), False
     for loop in kernel.find(For):
         ops = loop.body.ops
         straight = not any(isinstance(op, ir.For | ir.While) or (op.regions and op.all_effects()) for op in ops)
-        fed = any(op.partition for op in ops)
-        if straight and fed and sum(map(is_asynchronous, ops)) > 1 and not is_scheduled(loop):
-            _reorder(loop, threads, remarks)
+        if straight and sum(map(is_asynchronous, ops)) > 1 and not is_scheduled(loop):
+            written, best = interval(loop, ops), _reorder(loop, threads, effects, guards, remarks)
+            if best < written:
+                cycles = f"{best:.0f} cycles a trip in the model, down from {written:.0f}"
+                remarks.done(loop.location, "overlap", f"its dots run under its arithmetic: {cycles}")
+                changed = True
+    return changed
 
 
-def _reorder(loop: For, threads: int, remarks: Remarks) -> None:
-    """Take each step that the model expects to pay."""
-    ops = loop.body.ops
-    leading = [op for op in ops if is_asynchronous(op) and _leads(op, loop)]
-    front = needed_by(ops, [dot.result for dot in leading])
-    gathered = front + [op for op in ops if op not in front]
-    written, best = interval(loop, ops), interval(loop, gathered)
-    if best > written:
-        return
-    loop.body.ops = gathered
-    if trailing := _trailing(loop, leading):
+def _reorder(loop: For, threads: int, effects: Effects, guards: Guards, remarks: Remarks) -> float:
+    """Gives the cycles that a trip then takes."""
+    written = loop.body.ops
+    leading = [op for op in written if is_asynchronous(op) and _leads(op, loop)]
+    front = needed_by(written, [dot.result for dot in leading])
+    gathered = front + [op for op in written if op not in front]
+    if interval(loop, gathered) <= interval(loop, written):
+        loop.body.ops = gathered
+    risen = _raise_dots(loop, threads, effects, guards)
+    best = interval(loop, risen)
+    # Only a producer's rings can keep a tile for the extra stage.
+    if loop.body.ops is gathered and any(op.partition for op in written) and (trailing := _trailing(loop, leading)):
         order = front + trailing + [op for op in gathered if op not in front and op not in trailing]
-        if (staged := interval(loop, order, trailing)) < best * _WORTHWHILE and _put_off(
-            loop, front, trailing, threads, remarks
-        ):
-            best = staged
-    if best < written:
-        remarks.done(
-            loop.location,
-            "overlap",
-            f"its dots run under its arithmetic: {best:.0f} cycles a trip in the model, down from {written:.0f}",
-        )
+        staged = interval(loop, order, trailing)
+        if staged < best * _WORTHWHILE and _put_off(loop, front, trailing, threads, remarks):
+            return staged
+    guards.assume(*_separations(loop.body.ops, risen, effects) or ())
+    loop.body.ops = risen
+    return best
+
+
+def _raise_dots(loop: For, threads: int, effects: Effects, guards: Guards) -> list[Op]:
+    """An order of the body in which each dot, in turn, has been tried just after every earlier one."""
+    order, dots = loop.body.ops, list(filter(is_asynchronous, loop.body.ops))
+    room = max(peak_registers(loop, order, threads), _MOST_REGISTERS)
+
+    def is_allowed(trial: list[Op]) -> bool:
+        needed = _separations(loop.body.ops, trial, effects)
+        return needed is not None and guards.allow(needed) and peak_registers(loop, trial, threads) <= room
+
+    for dot in dots[:_MOST_DOTS]:
+        trials = [order]
+        for at, earlier in enumerate(order[: order.index(dot)], 1):
+            if is_asynchronous(earlier):
+                rising = needed_by(order[at:], dot.results)
+                trials.append(order[:at] + rising + [op for op in order[at:] if op not in rising])
+        order = min(filter(is_allowed, trials), key=lambda trial: interval(loop, trial))
+    return order
+
+
+def _separations(old: list[Op], new: list[Op], effects: Effects) -> list[Disjoint] | None:
+    """The guards under which `new` does to memory what `old` does, if there are any. A producer has its own."""
+    place, needed = {op: i for i, op in enumerate(new)}, []
+    acting = [op for op in old if op.effects and not op.partition]
+    for first, second in combinations(acting, 2):
+        if place[second] < place[first] and (first.effects | second.effects) != Effect.READS:
+            plain = second.effects == Effect.READS and not first.effects & ~(Effect.READS | Effect.WRITES)
+            if (separation := effects.separation(first, second) if plain else None) is None:
+                return None
+            needed += separation
+    return needed
 
 
 def _leads(dot: Op, loop: For) -> bool:

@@ -11,7 +11,8 @@ from headrace import ir
 from headrace.analysis import Guards, Uses
 from headrace.ir import Kernel, Remarks, Team
 from headrace.ir.plan import PROGRAMS, Within
-from headrace.pipeline.resources import tile_registers
+from headrace.pipeline.resources import tile_bytes, tile_registers
+from headrace.pipeline.teams.partitions import PRODUCER
 from headrace.targets import Target
 
 _GRAIN = 8  # registers are handed out in eights
@@ -28,31 +29,32 @@ class Occupancy:
 
 
 def share_registers(kernel: Kernel, target: Target) -> Occupancy | None:
-    """Set each team's `registers`: as many blocks as fit, with the workers giving up what the default team can use."""
+    """Set each team's `registers`: as many blocks as fit, with the workers giving up what the consumers can use."""
     teams = kernel.find(Team)
     if not teams:
         return None
-    default, workers = teams[0], teams[1:]
+    consumers = [team for team in teams if team is teams[0] or team.body.find(ir.Dot)]
+    workers, computing = [team for team in teams if team not in consumers], sum(team.warps for team in consumers)
     warps = teams[-1].next_warp
     if kernel.find(ir.Mma):
         return _share_around_mmas(teams, warps, target)
     buffers = sum(alloc.type.slot_bytes * (alloc.type.slots or 1) for alloc in kernel.find(ir.Alloc))
-    needed = _tile_registers(default, target) + 48
+    needed = max(_tile_registers(team, target) for team in consumers) + 48
     wide = any(team.warps > 1 for team in workers)
     choices = [
         (resident, worker)
-        for resident in range(min(max(blocks_that_fit(buffers + 512, target), 1), _MOST_RESIDENT), 0, -1)
+        for resident in range(min(max(blocks_that_fit(buffers, target), 1), _MOST_RESIDENT), 0, -1)
         for worker in ((104, 72, 56) if wide else (40, 24))
     ]
     for resident, worker in choices:
         entry = min(target.registers // (resident * warps * target.lanes), 168) // _GRAIN * _GRAIN
         worker = min(worker, entry)
-        spare = entry * warps - worker * (warps - default.warps)
-        own = min(spare // default.warps, 248) // _GRAIN * _GRAIN
+        spare = entry * warps - worker * (warps - computing)
+        own = min(spare // computing, 248) // _GRAIN * _GRAIN
         if own >= needed:
             break
     for team in teams:
-        team.registers = own if team is default else worker
+        team.registers = own if team in consumers else worker
     return Occupancy(warps, entry, resident)
 
 
@@ -73,8 +75,30 @@ def _share_around_mmas(teams: list[Team], warps: int, target: Target) -> Occupan
 
 def _sums_registers(team: Team, target: Target) -> int:
     """Zero for a team that only loads or issues MMAs. The default team also has the kernel's other work to do."""
-    sizes = [prod(read.result.shape) // (team.warps * target.lanes) for read in team.body.find(ir.ReadTensor)]
+    tiles = [read.result for read in team.body.find(ir.ReadTensor)]
+    if team.body.find(ir.Mma):  # which resets the sums
+        tiles += [write.value for write in team.body.find(ir.WriteTensor) if ir.constant_of(write.value) is None]
+    sizes = [prod(tile.shape) // (team.warps * target.lanes) for tile in tiles]
     return max(sizes, default=0) + (64 if team.first_warp == 0 else 24 if sizes else 0)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of shared memory that a partitioned kernel will need, known before it is split."""
+
+    lasting: int  # loaded once by each program
+    trips: dict[ir.For, int]  # loaded on each trip of a loop
+    stored: int  # the largest box
+
+    @staticmethod
+    def of(kernel: Kernel, uses: Uses) -> Footprint:
+        lasting, trips = 0, defaultdict[ir.For, int](int)
+        for load in (op for op in kernel.body.walk() if op.partition == PRODUCER):
+            if isinstance(loop := uses.innermost_loop(load), ir.For) and not loop.independent:
+                trips[loop] += tile_bytes(load.results)
+            else:
+                lasting += tile_bytes(load.results)
+        return Footprint(lasting, trips, max((tile_bytes([op.value]) for op in kernel.find(ir.StoreBox)), default=0))
 
 
 def foresee_depth(
@@ -86,21 +110,18 @@ def foresee_depth(
     worth storing in slices and one stage less, unless the kernel loops over tiles itself: then its grid is small.
     """
     uses = Uses(kernel.body)
-    sizes: dict[ir.Op | None, int] = defaultdict(int)
-    for load in (op for op in kernel.body.walk() if op.partition):
-        sizes[uses.innermost_loop(load)] += sum(prod(tile.shape) * tile.dtype.itemsize for tile in load.results)
-    loops = [loop for loop in sizes if isinstance(loop, ir.For)]
-    stored = max((prod(op.value.shape) * op.value.dtype.itemsize for op in kernel.find(ir.StoreBox)), default=0)
-    deepest = max(map(stages_of, loops), default=0)
+    needs = Footprint.of(kernel, uses)
+    deepest = max(map(stages_of, needs.trips), default=0)
 
     def choices(blocks: int, shallowest: int) -> Iterator[tuple[int, int]]:
         for stages in range(deepest, min(deepest, max(shallowest, 2)) - 1, -1):
-            rings = max((sizes[loop] * min(stages_of(loop), stages) for loop in loops), default=0)
-            for staging in (stored, 2 * _SLICES, _SLICES):
-                if blocks_that_fit(sizes[None] + rings + min(stored, staging) + 512, target) >= blocks:
+            rings = max((size * min(stages_of(loop), stages) for loop, size in needs.trips.items()), default=0)
+            for staging in (needs.stored, 2 * _SLICES, _SLICES):
+                if blocks_that_fit(needs.lasting + rings + min(needs.stored, staging), target) >= blocks:
                     yield stages, staging
 
-    lone = warps == 4 and target.warpgroup_dots and all(uses.loop_depth(dot) <= 1 for dot in kernel.find(ir.Dot))
+    depth = 1 + any(loop.independent for loop in kernel.find(ir.For))
+    lone = warps == 4 and target.warpgroup_dots and all(uses.loop_depth(dot) <= depth for dot in kernel.find(ir.Dot))
     if lone and (choice := next(choices(2, deepest - 1), None)):
         if choice[0] == deepest:
             return choice
@@ -117,9 +138,9 @@ def report_shallower(kernel: Kernel, deepest: int, stages: int, remarks: Remarks
     remarks.missed(kernel.location, "full depth", reason, "smaller blocks leave room for more")
 
 
-def blocks_that_fit(shared_bytes: int, target: Target) -> int:
-    reserved = 1024  # by the system, for each block
-    return (target.shared_bytes + reserved) // (shared_bytes + reserved)
+def blocks_that_fit(buffer_bytes: int, target: Target) -> int:
+    reserved, signals = 1024, 512  # for each block: by the system, and roughly by us
+    return (target.shared_bytes + reserved) // (buffer_bytes + signals + reserved)
 
 
 def _tile_registers(team: Team, target: Target) -> int:

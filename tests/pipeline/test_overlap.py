@@ -1,0 +1,55 @@
+"""Raising the dots of a loop that carries a state from one to the next."""
+
+import numpy as np
+import pytest
+from compiling import check, tile, whole
+
+import headrace as triton
+import headrace.language as tl
+from headrace import ir
+
+
+@triton.jit
+def recurrence(q, k, v, decay, out, n):
+    state = tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        at = i * 4096 + tile(64, 64)
+        query, key, value = tl.load(q + at), tl.load(k + at), tl.load(v + at)
+        scores = tl.minimum(tl.dot(query, key.T), 1).to(tl.float16)
+        result = tl.dot(query, tl.clamp(state, -1, 1).to(tl.float16)) + tl.dot(scores, value)
+        tl.store(out + at, result)
+        state = state * tl.load(decay + i * 4096) + tl.dot(key.T, value)
+
+
+def run(in_place=False, **keywords):
+    out = np.ones((3, 64, 64), np.float32)
+    decay = out if in_place else np.ones((3, 64, 64), np.float32)
+    return check(recurrence, whole(3, 64, 64), whole(3, 64, 64), whole(3, 64, 64), decay, out, 3, **keywords)
+
+
+def steps(code):
+    loop = next(loop for loop in code.expanded.find(ir.For) if any(isinstance(op, ir.Dot) for op in loop.body.ops))
+    return [op for op in loop.body.ops if isinstance(op, ir.Dot | ir.WaitDots | ir.Store | ir.CopyBoxOut)]
+
+
+def dots_before_the_store(code):
+    kinds = ["store" if op.effects & ir.Effect.WRITES else op.mnemonic for op in steps(code)]
+    return kinds[: kinds.index("store")].count("dot")
+
+
+@pytest.mark.parametrize("specialize", [False, True])
+def test_dots_rise_past_arithmetic_and_stores_with_or_without_a_producer(specialize):
+    code = run(specialize=specialize, infer_boxes=specialize, overlap_dots=True)
+
+    assert dots_before_the_store(code) == 4
+    assert any(isinstance(op, ir.WaitDots) and op.pending for op in steps(code))
+    assert code.done("overlap")
+    assert not code.assemble().notes
+
+
+def test_a_dot_does_not_take_a_load_past_a_store_to_the_same_memory():
+    assert dots_before_the_store(run(in_place=True, overlap_dots=True)) == 3
+
+
+def test_the_option_keeps_the_order_of_the_source():
+    assert dots_before_the_store(run(overlap_dots=False)) == 3
