@@ -245,3 +245,27 @@ def test_an_mma_that_cannot_be_overlapped_runs_as_it_is_with_a_remark():
 
     assert completions(code.expanded) == [1]
     assert "the next MMA needs" in code.missed("overlap")[0].message
+
+
+@triton.jit
+def tiles_twice(a, b, c, steps, STORING: tl.constexpr):
+    acc = tl.zeros((128, 32), tl.float32)
+    for half in tl.static_range(2):
+        for i in range(steps):
+            acc = tl.dot(tl.load(a + i * 4096 + tile(128, 32)), tl.load(b + i * 1024 + tile(32, 32)), acc)
+            if i % 2 == 1:
+                if half < STORING:
+                    tl.store(c + (half * 3 + i // 2) * 4096 + tile(128, 32), acc)
+                acc = tl.full((128, 32), 5, tl.float32)
+    tl.store(c + 6 * 4096 + tile(128, 32), acc)
+
+
+def test_sums_that_go_on_from_one_loop_to_the_next_have_one_ring_that_both_advance():
+    code = check(tiles_twice, *gemm_arguments(7, tiles=7), STORING=2, **PLAIN)
+
+    assert slots(code.expanded) == [2]
+    assert len(code.scheduled.find(ir.Counter)) == 1
+
+
+def test_sums_that_another_loop_overwrites_in_place_keep_one_buffer():
+    assert slots(check(tiles_twice, *gemm_arguments(7, tiles=7), STORING=1, **PLAIN).expanded) == [1]

@@ -8,17 +8,15 @@ from typing import Literal, get_args
 from headrace.ir.core import Block, Effect, Op, Value, op
 from headrace.ir.types import I1, DType, Tile, Type
 
-BinaryKind = Literal[
-    "add", "sub", "mul", "div", "rem", "min", "max",  # any number
-    "and", "or", "xor", "shl", "shr", "mulhi",  # integers
-    "div_rn", "min_nan", "max_nan",  # floats
-]  # fmt: skip
+_OnIntegers = Literal["and", "or", "xor", "shl", "shr", "mulhi"]
+_OnFloats = Literal["div_rn", "min_nan", "max_nan"]
+BinaryKind = Literal["add", "sub", "mul", "div", "rem", "min", "max", _OnIntegers, _OnFloats]
 UnaryKind = Literal[
     "abs", "floor", "ceil", "exp", "exp2", "log", "log2", "sqrt", "sqrt_rn", "rsqrt", "sin", "cos", "erf"
 ]
 Predicate = Literal["eq", "ne", "lt", "le", "gt", "ge"]
 
-_INTEGER_ONLY, _FLOAT_ONLY = get_args(BinaryKind)[7:13], get_args(BinaryKind)[13:]
+_BINARY_KINDS, _INTEGER_ONLY, _FLOAT_ONLY = get_args(BinaryKind), get_args(_OnIntegers), get_args(_OnFloats)
 
 
 class Elementwise(Op):
@@ -46,7 +44,7 @@ class Binary(Elementwise):
 
     def infer(self) -> Iterable[Type]:
         dtype = self.left.dtype
-        self.require(self.kind in get_args(BinaryKind), f"has no kind {self.kind!r}")
+        self.require(self.kind in _BINARY_KINDS, f"has no kind {self.kind!r}")
         self.require(dtype is self.right.dtype, "needs one type")
         if dtype.is_float:
             self.require(dtype.bits > 8 and self.kind not in _INTEGER_ONLY, f"cannot {self.kind} this float")

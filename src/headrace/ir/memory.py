@@ -9,9 +9,10 @@ from typing import Literal
 from headrace.ir.core import Effect, Op, Value, op
 from headrace.ir.types import I1, I32, I64, DType, Shape, Tile, Type
 
-AtomicKind = Literal["add", "and", "or", "xor", "min", "max", "exchange", "cas"]
 Ordering = Literal["relaxed", "acquire", "release", "acq_rel"]
 Scope = Literal["cta", "gpu", "sys"]
+Reduction = Literal["add", "and", "or", "xor", "min", "max"]
+AtomicKind = Literal[Reduction, "exchange", "cas"]
 Eviction = Literal["first", "last"]
 
 
@@ -33,10 +34,8 @@ class Access(Op):
     vector: Vector | None
 
     def element(self, *data: Value | None) -> Tile:
-        pointee = self.pointer.dtype.pointee
-        self.require(pointee is not None and pointee is not I1, "needs pointers, and not to i1")
-        assert pointee is not None
-        tile = Tile(self.pointer.shape, pointee)
+        self.require(self.pointer.dtype.pointee not in (None, I1), "needs pointers, and not to i1")
+        tile = Tile(self.pointer.shape, pointee_of(self.pointer))
         self.require(self.mask is None or self.mask.type == Tile(tile.shape, I1), "needs a mask of the pointers' shape")
         self.require(all(value is None or value.type == tile for value in data), "needs values that fit the pointers")
         return tile
@@ -133,14 +132,12 @@ class BoxAccess(Op):
     inferred: bool
 
     def box(self, shape: Shape) -> Tile:
-        pointee = self.base.dtype.pointee
-        self.require(pointee is not None and not self.base.shape, "needs one pointer")
-        assert pointee is not None
+        self.require(self.base.dtype.pointee and not self.base.shape, "needs one pointer")
         self.require(len(shape) == len(self.extents) == len(self.strides) == len(self.origin), "needs one rank")
         self.require(all(value.type == Tile((), I32) for value in self.extents + self.origin), "needs i32 positions")
         self.require(all(value.type == Tile((), I64) for value in self.strides), "needs i64 strides")
         self.require(self.rows is None or self.rows.type == Tile(shape[:-1], I32), "needs an i32 for each row")
-        return Tile(shape, pointee)
+        return Tile(shape, pointee_of(self.base))
 
 
 @op("load_box", Effect.READS)
@@ -171,7 +168,7 @@ class StoreBox(BoxAccess):
     strides: tuple[Value, ...]
     origin: tuple[Value, ...]
     value: Value
-    reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None
+    reduce: Reduction | None = None
     rows: Value | None = None
     inferred: bool = False
     revisits: bool = False  # whether it may write what an earlier trip wrote, in a box at another origin

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from headrace.ir.core import Effect, Op, Value, op
-from headrace.ir.memory import Access, Eviction, Vector
+from headrace.ir.memory import Access, Eviction, Reduction, Vector
 from headrace.ir.types import I32, U64, Buffer, Shape, Tile, Type
 from headrace.layout import Swizzle
 
@@ -299,7 +299,7 @@ class CopyBoxOut(Op):
     shape: Shape
     box: Shape
     base: Value  # only to say whose memory is written
-    reduce: Literal["add", "and", "or", "xor", "min", "max"] | None = None
+    reduce: Reduction | None = None
     rows: Value | None = None  # as in `store_box`
     bands: tuple[int, ...] = ()  # if each warp copies its own rows: how many each bit of its number skips
     eviction: Eviction | None = None

@@ -25,10 +25,11 @@ from headrace.pipeline.teams.occupancy import foresee_depth, report_shallower, s
 from headrace.pipeline.teams.partitions import is_partitioned, tag_loops
 from headrace.pipeline.teams.producer import choose_producer
 from headrace.pipeline.teams.split import split_into_teams
-from headrace.pipeline.tensor_memory.accumulators import move_sums_to_tensor_memory, sink_tensor_reads
+from headrace.pipeline.tensor_memory.accumulators import move_sums_to_tensor_memory
 from headrace.pipeline.tensor_memory.columns import assign_columns
 from headrace.pipeline.tensor_memory.completions import wait_for_mmas
 from headrace.pipeline.tensor_memory.handover import hand_over_tensor_memory
 from headrace.pipeline.tensor_memory.latencies import overlap_mmas
 from headrace.pipeline.tensor_memory.lending import release_by_commits
+from headrace.pipeline.tensor_memory.reads import sink_tensor_reads
 from headrace.pipeline.tensor_memory.seeding import partition_around_mmas

@@ -50,11 +50,12 @@ class Division:
         self.common = [op for op in kernel.body.ops if isinstance(op, ir.AllocTensor | ir.AllocSignals | ir.Counter)]
         self.team: dict[Op, int] = {}
         for op in uses.order:
-            inherited = self.team.get(uses.owner.get(uses.block[op], op))
-            acts = op.effects & ~Effect.READS and not op.regions and op not in self.common
-            for team in (op.partition, inherited, DEFAULT if acts else None):
-                if team is not None:
-                    self.team.setdefault(op, team)
+            if op.partition is not None:
+                self.team[op] = op.partition
+            elif (outer := next(uses.enclosing(op), op)) in self.team:
+                self.team[op] = self.team[outer]
+            elif op.effects & ~Effect.READS and not op.regions and op not in self.common:
+                self.team[op] = DEFAULT
         self._needs = {team: self._needs_of(team) for team in sorted({DEFAULT, *self.team.values()})}
         self.warps = {team: warps if team == DEFAULT else self._warps_of(team) for team in self._needs}
 

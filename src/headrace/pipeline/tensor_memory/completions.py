@@ -8,6 +8,7 @@ that would fall after the last stage needs no stage of its own: each trip waits 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from headrace import ir
 from headrace.analysis import Uses
@@ -37,6 +38,16 @@ def wait_for_mmas(kernel: Kernel) -> None:
     edits.apply()
     for loop in loops:
         normalize_schedule(loop)
+
+
+class _Moment(NamedTuple):
+    """When an op runs, in the life of one iteration."""
+
+    stage: int
+    position: int  # in a trip
+
+    def later(self, trips: int) -> _Moment:
+        return self._replace(stage=self.stage + trips)
 
 
 class _Waiter:
@@ -84,31 +95,32 @@ class _Waiter:
 
     def in_schedule(self, loop: For) -> bool:
         """Gives whether the MMA stays in flight into the next trip."""
-        position = {op: i for i, op in enumerate(trip_order(loop))}
-        stage, issue = place_of(self.mma).stage, (place_of(self.mma).stage, position[self.mma])
-        deadlines: dict[tuple[int, int], Op] = {(stage + 1, position[self.mma]): self.mma}
-        in_branches: dict[Op, Op] = {}
-        for top in loop.body.ops:
-            at = place_of(top).stage, position[top]
+        order = trip_order(loop)
+        moments = {op: _Moment(place_of(op).stage, position) for position, op in enumerate(order)}
+        issue = moments[self.mma]
+        deadlines = [issue.later(1)]  # the next MMA is issued
+        in_branches: dict[Op, _Moment] = {}
+        for top, at in moments.items():
             for op, room in self.hazards(top).items():
-                trips = room + (at < issue)
-                if isinstance(top, ir.If) and at[0] + trips == stage:
-                    in_branches[op] = top
+                due = at.later(room + (at < issue))
+                if isinstance(top, ir.If) and due.stage == issue.stage:
+                    in_branches[op] = due
                 else:
-                    deadlines[at[0] + trips, at[1]] = top
-        (wait_stage, _), anchor = deadline = min(deadlines.items(), key=lambda entry: entry[0])
-        if deadline[0] < issue:
+                    deadlines.append(due)
+        deadline = min(deadlines)
+        anchor = order[deadline.position]
+        if deadline < issue:
             raise ir.InvalidIR(f"the schedule has {anchor.mnemonic} overwrite what an mma has yet to read")
 
-        self.commit(wait_stage - stage + 1)
-        for op, top in in_branches.items():
-            if (stage, position[top]) < deadline[0]:
+        self.commit(deadline.stage - issue.stage + 1)
+        for op, due in in_branches.items():
+            if due < deadline:
                 self.wait(self.edits.before(op))
         b = self.edits.after(anchor) if anchor is self.mma else self.edits.before(anchor)
-        b.placement = replace(place_of(anchor), stage=min(wait_stage, last_stage(loop)))
-        if wait_stage <= last_stage(loop):
+        b.placement = replace(place_of(anchor), stage=min(deadline.stage, last_stage(loop)))
+        if deadline.stage <= last_stage(loop):
             self.wait(b)
         else:
             self.wait_for_previous(b, issued=anchor is self.mma)
             self.wait_for_previous(self.edits.after(loop), issued=False)
-        return wait_stage > stage
+        return deadline.stage > issue.stage

@@ -6,7 +6,8 @@ buffer while the next MMA fills another. A buffer's index advances at each resta
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
 from headrace import ir
 from headrace.analysis import Uses
@@ -20,25 +21,45 @@ def overlap_mmas(kernel: Kernel, rings_of_sums: bool, remarks: Remarks) -> None:
     """Sums that are read in a later stage get a ring. So do scales, which are written while an MMA runs."""
     if kernel.find(ir.Team) or not kernel.find(ir.Mma):
         return
-    plans = {loop: restarts_in(loop) if rings_of_sums else [] for loop in kernel.find(For) if is_scheduled(loop)}
+    plans = _candidates(kernel, rings_of_sums)
     for loop, candidates in plans.items():
         late = [found for found in candidates if _read_where_used(loop, found)]
         if candidates and not late:
             _hold_back(loop, candidates, remarks)
-    rings = _Rings(kernel)
+    rings: dict[Value, _Ring] = defaultdict(_Ring)
     for loop, candidates in plans.items():
-        position = {op: i for i, op in enumerate(trip_order(loop))}
         for found in candidates:
-            mma, restart = found.mma, found.writer or found.mma
-            if (distance := place_of(found.reader).stage - place_of(mma).stage) > 0:
-                restarts_at_once = position[restart] > position[mma]
-                slots = distance + (position[restart] < position[found.reader]) + restarts_at_once
-                rings.add(mma.acc, slots, restart, found)
-                remarks.done(mma.location, "tensor memory", f"{slots} buffers for the sums")
+            slots = _slots_needed(loop, found)
+            rings[found.mma.acc].serve(found.writer or found.mma, slots, found)
+            if slots > 1:
+                remarks.done(found.mma.location, "tensor memory", f"{slots} buffers for the sums")
         for op in loop.body.ops:
             if isinstance(op, ir.WriteTensor) and ir.tensor_buffer_of(op.view).holds == "scales":
-                rings.add(op.view, 2, op)
-    rings.edits.apply()
+                rings[op.view].serve(op, 2)
+    uses, edits = Uses(kernel.body), Edits(kernel.body)
+    for buffer, ring in rings.items():
+        if ring.slots > 1:
+            ring.build(buffer, uses, edits)
+    edits.apply()
+
+
+def _candidates(kernel: Kernel, rings_of_sums: bool) -> dict[For, list[Restart]]:
+    """For each scheduled loop. Its waits take every store to a ring for a restart, so there must be no other."""
+    found = {loop: restarts_in(loop) if rings_of_sums else [] for loop in kernel.find(For) if is_scheduled(loop)}
+    overwritten: set[Value] = set()
+    for loop, restarts in found.items():
+        overwritten |= {write.view for write in loop.body.find(ir.WriteTensor)} - {each.mma.acc for each in restarts}
+    return {loop: [each for each in restarts if each.mma.acc not in overwritten] for loop, restarts in found.items()}
+
+
+def _slots_needed(loop: For, found: Restart) -> int:
+    """One for each stage until the read, and one more if a trip restarts the sums before it reads them.
+
+    A store that follows its MMA starts the next iteration's sums, and so takes their buffer a trip sooner.
+    """
+    distance = place_of(found.reader).stage - place_of(found.mma).stage
+    mma, restart, read = map(trip_order(loop).index, (found.mma, found.writer or found.mma, found.reader))
+    return distance + (restart < read) + (restart > mma) if distance > 0 else 1
 
 
 def _read_where_used(loop: For, found: Restart) -> bool:
@@ -77,20 +98,26 @@ def _hold_back(loop: For, candidates: list[Restart], remarks: Remarks) -> None:
         normalize_schedule(loop)
 
 
-class _Rings:
-    def __init__(self, kernel: Kernel) -> None:
-        self.uses, self.edits = Uses(kernel.body), Edits(kernel.body)
+@dataclass
+class _Ring:
+    """What is asked of one buffer, by all the loops that use it."""
 
-    def add(self, buffer: Value, slots: int, restart: Op, late: Restart | None = None) -> None:
-        if slots == 1:
-            return
-        counter = self.edits.after(make_ring(buffer, slots))(ir.Counter(slots))
-        restarting, slot_of = set(restart.walk()), dict[Op, Value]()
-        for op in sorted(self.uses.users[buffer], key=self.uses.order.__getitem__):
-            b = self.edits.before(op)
-            if op in restarting:
+    slots: int = 1
+    restarts: set[Op] = field(default_factory=set)
+    late_reads: dict[Op, ir.Mma] = field(default_factory=dict)  # each reads the slot that its MMA filled
+
+    def serve(self, restart: Op, slots: int, late: Restart | None = None) -> None:
+        self.slots = max(self.slots, slots)
+        self.restarts.update(restart.walk())
+        self.late_reads |= dict.fromkeys(late.reader.walk(), late.mma) if late else {}
+
+    def build(self, buffer: Value, uses: Uses, edits: Edits) -> None:
+        counter, slot_of = edits.after(make_ring(buffer, self.slots))(ir.Counter(self.slots)), dict[Op, Value]()
+        for op in sorted(uses.users[buffer], key=uses.order.__getitem__):
+            b = edits.before(op)
+            if op in self.restarts:
                 keeps = op.accumulate if isinstance(op, ir.Mma) else None
                 b.add(ir.Advance(counter, keeps and b.binary("xor", keeps, 1)))
-            is_late = late is not None and op in late.reader.walk()
-            slot_of[op] = slot_of[late.mma] if late and is_late else b.add(ir.Peek(counter)).results[0]
+            mma = self.late_reads.get(op)
+            slot_of[op] = slot_of[mma] if mma else b.add(ir.Peek(counter)).results[0]
             use_slot(b, op, buffer, slot_of[op])

@@ -65,5 +65,6 @@ def is_restarted_after(read: Op, mma: Mma, writes: list[Op], uses: Uses) -> bool
     if loop is repeating:
         found = _restart(loop, mma) if isinstance(loop, For) and uses.block[mma] is loop.body else None
         return bool(found and found.writer) if writes else bool(found) or ir.constant_of(mma.accumulate) == 0
-    nested = isinstance(loop, For) and uses.innermost_loop(loop) is repeating and uses.block[mma] is loop.body
-    return nested and not writes and isinstance(loop, For) and is_false_at_first(loop, mma.accumulate)
+    if writes or not isinstance(loop, For) or uses.block[mma] is not loop.body:
+        return False
+    return uses.innermost_loop(loop) is repeating and is_false_at_first(loop, mma.accumulate)
