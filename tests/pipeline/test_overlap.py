@@ -53,3 +53,19 @@ def test_a_dot_does_not_take_a_load_past_a_store_to_the_same_memory():
 
 def test_the_option_keeps_the_order_of_the_source():
     assert dots_before_the_store(run(overlap_dots=False)) == 3
+
+
+@triton.jit
+def one_tile_twice(q, k, out, n):
+    acc = tl.zeros((128, 64), tl.float32)
+    for i in tl.range(n, warp_specialize=True):
+        keys = tl.load(k + i * 2048 + tile(32, 64))
+        scores = tl.dot(tl.load(q + i * 8192 + tile(128, 64)), keys.T)
+        acc = tl.dot(((tl.abs(scores).to(tl.int32) & 3) - 1).to(tl.float16), keys, acc)
+    tl.store(out + tile(128, 64), acc)
+
+
+def test_a_tile_that_a_trailing_dot_keeps_has_a_second_slot_even_with_one_stage():
+    code = check(one_tile_twice, whole(4, 128, 64), whole(4, 32, 64), np.zeros((128, 64), np.float32), 4, num_stages=1)
+
+    assert sorted(code.rings) == [1, 2]
