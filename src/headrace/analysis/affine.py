@@ -7,7 +7,8 @@ remainder, it is recorded as a *condition*: a bound that a launch can check.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import operator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -41,6 +42,9 @@ class Form:
     polynomial: Polynomial
     conditions: tuple[Within, ...] = ()
     root: Value | None = None
+
+    def combined(self, operation: Callable[[Polynomial, Polynomial], Polynomial], other: Form) -> Form:
+        return Form(operation(self.polynomial, other.polynomial), self.conditions + other.conditions, self.root)
 
 
 @dataclass(frozen=True)
@@ -143,12 +147,11 @@ class Affine:
         """The form of an integer, with the condition under which it is its very value."""
         form = self.form(value, depth)
         match list(form.polynomial):
-            case [(1, (Value(dtype=value.dtype),))]:
+            case [(1, (Value(dtype=value.dtype),))]:  # a lone scalar of the same type cannot have wrapped
                 return form
         low, high = limits(value.dtype)  # of 64 bits, a little less: an evaluation that overflows gives the whole range
-        return Form(
-            form.polynomial, (*form.conditions, self.within(form.polynomial, max(low, -_VAST), min(high, _VAST)))
-        )
+        in_range = self.within(form.polynomial, max(low, -_VAST), min(high, _VAST))
+        return Form(form.polynomial, (*form.conditions, in_range))
 
     def _derive(self, value: Value, depth: int) -> Form | None:
         if value.dtype.is_float or value.dtype is ir.I1:
@@ -167,17 +170,10 @@ class Affine:
                 widens = op.dtype.bits > op.source.dtype.bits
                 return self._unwrapped(op.source, depth) if widens else self.form(op.source, depth)
             case ir.Offset():
-                pointer = self.form(op.pointer, depth)
-                offset = (
-                    self.form(op.offset, depth) if op.offset.dtype.bits == 64 else self._unwrapped(op.offset, depth)
-                )
-                return Form(
-                    pointer.polynomial + offset.polynomial, pointer.conditions + offset.conditions, pointer.root
-                )
+                widened = self.form if op.offset.dtype.bits == 64 else self._unwrapped
+                return self.form(op.pointer, depth).combined(operator.add, widened(op.offset, depth))
             case ir.Binary(kind="add" | "sub" | "mul"):
-                left, right = self.form(op.left, depth), self.form(op.right, depth)
-                combined = getattr(left.polynomial, f"__{op.kind}__")(right.polynomial)
-                return Form(combined, left.conditions + right.conditions)
+                return self.form(op.left, depth).combined(getattr(operator, op.kind), self.form(op.right, depth))
             case ir.Binary(kind="shl") if (count := ir.constant_of(op.right)) in range(value.dtype.bits):
                 left = self.form(op.left, depth)
                 return Form(left.polynomial * Polynomial.constant(1 << int(count or 0)), left.conditions)
@@ -210,28 +206,32 @@ class Affine:
         loop = self._uses.owner.get(self._uses.block[value])
         if loop is None:
             return Form(Polynomial(), root=value) if value.dtype.pointee else None
-        if not isinstance(loop, ir.For) or value is loop.index:
+        if not isinstance(loop, ir.For) or value is loop.index or (growth := self._growth(loop, value, depth)) is None:
             return None
-        position, known = loop.carried.index(value), dict(self._forms)
-        self._forms[value] = Form(Polynomial.of(value), root=value if value.dtype.pointee else None)
+        init, step = self.form(loop.inits[loop.carried.index(value)], depth), self._plain(loop.step)
+        covered = Polynomial.of(loop.index) - self._plain(loop.start)
+        # It has grown `covered / step` times. Terms that are multiples of the step need no division.
+        rate, rest = growth.polynomial.divided(step)
+        total, conditions = rate * covered, growth.conditions
+        if rest:
+            total += rest * self._scalar("div", covered, step, loop.index.dtype)
+            conditions += (self.within(covered, *limits(loop.index.dtype)),)
+        return init.combined(operator.add, Form(total, conditions))
+
+    def _growth(self, loop: ir.For, carried: Value, depth: int) -> Form | None:
+        """What each trip adds, if that is always the same. It is found with `carried` standing as an atom."""
+        known, itself = dict(self._forms), Polynomial.of(carried)
+        self._forms[carried] = Form(itself, root=carried if carried.dtype.pointee else None)
         try:
-            following = self.form(loop.body.yields[position], depth)
+            following = self.form(loop.body.yields[loop.carried.index(carried)], depth)
         except NotAffine:
             return None
         finally:
             self._forms = known
-        growth = following.polynomial - Polynomial.of(value)
-        if following.root not in (None, value) or any(self.varies_in(loop, atom) for atom in growth.atoms):
+        growth = following.polynomial - itself
+        if following.root not in (None, carried) or any(self.varies_in(loop, atom) for atom in growth.atoms):
             return None
-        init, start, step = self.form(loop.inits[position], depth), *map(self._plain, (loop.start, loop.step))
-        covered = Polynomial.of(loop.index) - start
-        rate, rest = growth.divided(step)
-        total = rate * covered
-        conditions = init.conditions + following.conditions
-        if rest:
-            total += rest * self._scalar("div", covered, step, loop.index.dtype)
-            conditions += (self.within(covered, *limits(loop.index.dtype)),)
-        return Form(init.polynomial + total, conditions, init.root)
+        return Form(growth, following.conditions)
 
     @staticmethod
     def _plain(value: Value) -> Polynomial:
@@ -242,17 +242,13 @@ class Affine:
         if not isinstance(atom, Value):
             return False
         if atom in self._recipes:
-            return any(
-                self.varies_in(loop, value)
-                for op in self._recipes[atom]
-                for value in op.operands
-                if value in self._uses.block
-            )
+            operands = (value for op in self._recipes[atom] for value in op.operands)
+            return any(self.varies_in(loop, value) for value in operands if value in self._uses.block)
         owner = self._uses.owner.get(self._uses.block[atom])
         return owner is not None and loop in (owner, *self._uses.enclosing(owner))
 
 
-def _viewed(view: ir.Broadcast | ir.Reshape | ir.Permute, polynomial: Polynomial) -> Polynomial:
+def _viewed(view: ir.Rearrangement, polynomial: Polynomial) -> Polynomial:
     """The same polynomial in the coordinates of a view's result."""
     new_axis = {axis: axis for axis in range(len(view.source.shape))}
     if isinstance(view, ir.Permute):

@@ -15,7 +15,11 @@ _HUGE = 1 << 30
 
 
 class Axis(NamedTuple):
-    """Facts about aligned groups of elements along one axis. All are powers of two, and pointers count in elements."""
+    """Facts about aligned groups of elements along one axis. All are powers of two, and pointers count in elements.
+
+    A run may wrap round the end of its type. That cannot happen within a group that is no larger than `multiple`, and
+    only such groups are ever relied on.
+    """
 
     run: int = 1  # groups of this many count up by one
     same: int = 1  # groups of this many are equal
@@ -53,6 +57,19 @@ def _sum(left: Axis, right: Axis, subtract: bool = False) -> Axis:
 def _steps(counting: Axis, bound: Axis) -> int:
     """The size of the groups within which a count cannot cross a multiple of `bound`."""
     return min(counting.run, counting.multiple, bound.same, bound.multiple_at(1))
+
+
+def _promised(axis: Axis, stated: int, promise: ir.Promise) -> Axis:
+    amount = max(stated & -stated, 1)
+    if promise.fact == "multiple_of":
+        return axis._replace(multiple=max(axis.multiple, amount // _unit(promise.subject.dtype)))
+    if promise.fact == "constant":
+        return axis._replace(same=max(axis.same, amount))
+    return axis._replace(run=max(axis.run, amount))
+
+
+def _unit(dtype: ir.DType) -> int:
+    return dtype.pointee.itemsize if dtype.pointee else 1
 
 
 class Alignment:
@@ -95,15 +112,7 @@ class Alignment:
         sides = _sides(value)
         facts = [Axis()] * len(sides) if derived is None else list(derived)
         for promise in (*self._promises.get(value, ()), *local):
-            unit = value.dtype.pointee.itemsize if value.dtype.pointee else 1
-            for i, stated in enumerate(promise.amounts):
-                amount, old = max(stated & -stated, 1), facts[i]
-                if promise.fact == "multiple_of":
-                    facts[i] = old._replace(multiple=max(old.multiple, amount // unit))
-                elif promise.fact == "constant":
-                    facts[i] = old._replace(same=max(old.same, amount))
-                else:
-                    facts[i] = old._replace(run=max(old.run, amount))
+            facts = [_promised(*pair, promise) for pair in zip(facts, promise.amounts, strict=True)]
         largest = min(_HUGE, 1 << (value.dtype.bits - 1))
         if any(axis.run > 1 for axis in facts):  # then not every element can be a multiple, whatever was promised
             facts = [axis if axis.run > 1 else axis._replace(multiple=1) for axis in facts]
@@ -119,37 +128,44 @@ class Alignment:
             if op in self._local and isinstance(op, ir.Promise):
                 outside.setdefault(op.subject, self[op.subject])
                 self._record(op.subject, self[op.subject], op)
-            if isinstance(op, ir.For | ir.While | ir.If):
-                self._visit_control(op)
-                continue
-            for region in op.regions:
-                for arg in region.args:
-                    self._record(arg, None)
-                self._visit(region)
-            for result in op.results:
-                self._record(result, self._derive(op) if len(op.results) == 1 else None)
+            if isinstance(op, ir.If):
+                self._visit_branch(op)
+            elif isinstance(op, ir.For | ir.While):
+                self._visit_loop(op)
+            else:
+                self._visit_other(op)
         self._facts.update(outside)
 
-    def _visit_control(self, op: Op) -> None:
+    def _visit_other(self, op: Op) -> None:
+        for region in op.regions:
+            for arg in region.args:
+                self._record(arg, None)
+            self._visit(region)
+        for result in op.results:
+            self._record(result, self._derive(op) if len(op.results) == 1 else None)
+
+    def _visit_branch(self, op: ir.If) -> None:
+        for arm in op.regions:
+            self._visit(arm)
+        for (result,), (first, second) in merges(op):
+            self._record(result, map(Axis.meet, self[first], self[second]))
+
+    def _visit_loop(self, op: ir.For | ir.While) -> None:
         """Start from the facts of the initial values, and weaken them until a trip preserves them."""
         if isinstance(op, ir.For):
             self._record(op.index, [Axis(multiple=min(self[op.start][0].multiple, self[op.step][0].multiple))])
-        merged = list(merges(op))
-        assumed = [] if isinstance(op, ir.If) else [self[sources[0]] for _, sources in merged]
+        assumed = [self[init] for init in op.inits]
         while True:
-            for (names, _), facts in zip(merged, assumed, strict=False):
+            for (names, _), facts in zip(merges(op), assumed, strict=True):
                 for name in names:
                     self._record(name, facts)
             for region in op.regions:
                 self._visit(region)
-            starts = assumed or [self[sources[0]] for _, sources in merged]
-            found = [tuple(map(Axis.meet, old, self[new[1]])) for old, (_, new) in zip(starts, merged, strict=True)]
-            if isinstance(op, ir.If):
-                for result, facts in zip(op.results, found, strict=True):
-                    self._record(result, facts)
-            if isinstance(op, ir.If) or found == assumed:
+            pairs = zip(assumed, op.body.yields, strict=True)
+            kept = [tuple(map(Axis.meet, facts, self[yielded])) for facts, yielded in pairs]
+            if kept == assumed:
                 return
-            assumed = found
+            assumed = kept
 
     def _derive(self, op: Op) -> Iterable[Axis] | None:
         result = op.result
@@ -185,7 +201,7 @@ class Alignment:
             case ir.Select():
                 either = map(Axis.meet, self[op.if_true], self[op.if_false])
                 return [axis.limited(on.same, on.same) for axis, on in zip(either, self[op.condition], strict=True)]
-            case ir.Elementwise() | ir.Load() if op.operands and not isinstance(op, ir.InlineAsm | ir.Map):
+            case _ if op.operands and (ir.is_plain(op) or isinstance(op, ir.Load)):
                 operands = zip(*(self[operand] for operand in op.operands), strict=True)
                 return [Axis(same=min(axis.same for axis in axes)) for axes in operands]
         return None
@@ -235,5 +251,5 @@ def _bits_by_axis(value: Value) -> list[tuple[int, ...]]:
 
 def _rescaled(axis: Axis, old: ir.DType, new: ir.DType) -> Axis:
     """The facts about the same bits, counted in another unit. A pointer is taken to be aligned to its element."""
-    before, after = (dtype.pointee.itemsize if dtype.pointee else 1 for dtype in (old, new))
+    before, after = _unit(old), _unit(new)
     return axis if before == after else Axis(1, axis.same, max(axis.multiple_at(1) * before // after, 1))

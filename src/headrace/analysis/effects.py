@@ -57,7 +57,12 @@ class Effects:
         ours, theirs = self.touched(first), self.touched(second)
         if ours & theirs or ANYWHERE in ours | theirs:
             return None
-        return sorted(Disjoint(min(a, b), max(a, b)) for a in ours for b in theirs)
+        return apart(ours, theirs)
+
+
+def apart(first: Roots, second: Roots) -> list[Disjoint]:
+    """The guards which say that none of the `first` arguments overlaps any of the `second`."""
+    return sorted(Disjoint(min(a, b), max(a, b)) for a in first for b in second)
 
 
 def can_run_early(op: Op) -> bool:

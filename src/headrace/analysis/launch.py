@@ -13,11 +13,13 @@ from headrace.ir.plan import Expression, Within
 _LARGEST = 400  # nodes; an expression is a tree, so shared operands could make one grow without bound
 _VARYING = ("program", "either", "index")
 
+_Sized = tuple[Expression, int]  # with the number of its nodes
+
 
 class LaunchExpressions:
     def __init__(self, kernel: Kernel) -> None:
         self._loops = {loop.index: loop for loop in kernel.find(ir.For)}
-        self._known: dict[Value, tuple[Expression, int] | None] = {
+        self._known: dict[Value, _Sized | None] = {
             param: (("param", i), 1) for i, param in enumerate(kernel.params) if not param.dtype.is_float
         }
 
@@ -39,15 +41,15 @@ class LaunchExpressions:
         needed = None if expression is None else unproved([Within(expression, 0, limits(value.dtype)[1])])
         return needed is not None and guards.assume(*needed)
 
-    def _sized(self, value: Value, depth: int) -> tuple[Expression, int] | None:
+    def _sized(self, value: Value, depth: int) -> _Sized | None:
         if value not in self._known:
             self._known[value] = None if value.dtype.is_float or depth > 100 else self._derive(value, depth + 1)
         return self._known[value]
 
-    def _derive(self, value: Value, depth: int) -> tuple[Expression, int] | None:
+    def _derive(self, value: Value, depth: int) -> _Sized | None:
         name = "u64" if value.dtype.pointee else value.dtype.name
 
-        def node(kind: str, *operands: Value) -> tuple[Expression, int] | None:
+        def node(kind: str, *operands: Value) -> _Sized | None:
             parts = [part for operand in operands if (part := self._sized(operand, depth))]
             size = 1 + sum(part[1] for part in parts)
             if len(parts) < len(operands) or size > _LARGEST:

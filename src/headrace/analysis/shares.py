@@ -16,6 +16,7 @@ from headrace.ir import Effect, Kernel, Op, Shape, Value
 
 Axis = int | None
 Share = tuple[Value, Axis]
+_Demand = tuple[Op | Value, Axis]
 
 _WORTH_AN_EXCHANGE = 256  # elements; each block reduces a smaller tile by itself
 _BOX_ROW = 16  # bytes; the least that a box may be wide
@@ -42,7 +43,7 @@ class Shares:
         writes = [op for op in ops if op.effects & Effect.WRITES or isinstance(op, ir.Assert)]
         self.once = {op for op in writes if op.effects & Effect.WRITES}  # all others may be repeated
         for op in ops:
-            if isinstance(op, ir.For | ir.While | ir.If):
+            if isinstance(op, ir.Control):
                 self._record(self._reach((value, None) for value in _controls(op)))
             elif op not in writes and op.effects & ~Effect.READS and not isinstance(op, ir.Promise):
                 self._record(self._reach([(op, None)]))
@@ -92,9 +93,9 @@ class Shares:
         shape = op.sources[0].shape
         return op.axis if shape[op.axis] > self.blocks and prod(shape) >= _WORTH_AN_EXCHANGE else None
 
-    def _reach(self, start: Iterable[tuple[Op | Value, Axis]]) -> list[tuple[Op | Value, Axis]]:
+    def _reach(self, start: Iterable[_Demand]) -> list[_Demand]:
         """All that `start` needs and that nothing has needed yet."""
-        found: dict[tuple[Op | Value, Axis], None] = {}
+        found: dict[_Demand, None] = {}
         pending = list(start)
         while pending:
             item, axis = demand = pending.pop()
@@ -104,11 +105,9 @@ class Shares:
                 pending += self._needs(item, axis)
         return list(found)
 
-    def _needs(self, item: Op | Value, axis: Axis) -> list[tuple[Op | Value, Axis]]:
+    def _needs(self, item: Op | Value, axis: Axis) -> list[_Demand]:
         if isinstance(item, Op):
-            needs: list[tuple[Op | Value, Axis]] = [
-                *zip(item.operands, self.operand_axes(item, axis) or (), strict=True)
-            ]
+            needs: list[_Demand] = list(zip(item.operands, self.operand_axes(item, axis) or (), strict=True))
             return needs + [(value, None) for value in item.inputs() if value not in item.operands]
         if item in self._merged:
             names, sources = self._merged[item]
@@ -119,13 +118,12 @@ class Shares:
             return [(item.op, axis)]
         return [] if axis is None else [(item, None)]  # a share can be cut from the whole
 
-    def _record(self, demands: Iterable[tuple[Op | Value, Axis]]) -> None:
+    def _record(self, demands: Iterable[_Demand]) -> None:
         for item, axis in demands:
-            (self.of_op.setdefault(item, []) if isinstance(item, Op) else self.of_value.setdefault(item, [])).append(
-                axis
-            )
+            axes = self.of_op.setdefault(item, []) if isinstance(item, Op) else self.of_value.setdefault(item, [])
+            axes.append(axis)
 
-    def _cost(self, demands: Iterable[tuple[Op | Value, Axis]]) -> float:
+    def _cost(self, demands: Iterable[_Demand]) -> float:
         """Roughly the work of one block."""
         return sum(_work(op) / (1 if axis is None else self.blocks) for op, axis in demands if isinstance(op, Op))
 
@@ -140,11 +138,11 @@ def _program_ops(block: ir.Block) -> Iterator[Op]:
     """Every op but those in the scalar code of reductions and their like."""
     for op in block.ops:
         yield op
-        for region in op.regions if isinstance(op, ir.For | ir.While | ir.If) else ():
+        for region in op.regions if isinstance(op, ir.Control) else ():
             yield from _program_ops(region)
 
 
-def _controls(op: ir.For | ir.While | ir.If) -> list[Value]:
+def _controls(op: ir.Control) -> list[Value]:
     if isinstance(op, ir.For):
         return [op.start, op.stop, op.step]
     return op.test.yields if isinstance(op, ir.While) else [op.condition]
@@ -161,7 +159,7 @@ def _size(op: Op) -> int:
 
 def _work(op: Op) -> float:
     """Counted in elements. Tensor cores do some dozens of multiplications in the time of one other op."""
-    if isinstance(op, ir.Broadcast | ir.Reshape | ir.Permute | ir.Constant):
+    if isinstance(op, ir.Rearrangement | ir.Constant):
         return 0
     if isinstance(op, ir.Dot):
         return _size(op) * op.a.shape[-1] / 32

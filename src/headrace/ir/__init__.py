@@ -16,10 +16,11 @@ from headrace.ir.arithmetic import (
     Select,
     Unary,
     UnaryKind,
+    is_plain,
 )
-from headrace.ir.builder import Builder, constant_of
+from headrace.ir.builder import Builder, constant_of, is_splat
 from headrace.ir.cluster import BlockRank, Exchange
-from headrace.ir.control import Copy, For, If, Partitions, Promise, Team, While
+from headrace.ir.control import Control, Copy, For, If, Partitions, Promise, Team, While
 from headrace.ir.core import OPS, Block, Effect, Kernel, Op, Placement, Value
 from headrace.ir.diagnostics import CompileError, HeadraceError, InvalidIR, Location, OutOfResources, Remark, Remarks
 from headrace.ir.memory import (
@@ -93,6 +94,7 @@ from headrace.ir.tiles import (
     NumPrograms,
     Permute,
     ProgramId,
+    Rearrangement,
     Reduce,
     Reshape,
     Scan,

@@ -194,3 +194,8 @@ class Map(Elementwise):
         wanted = [Tile((), arg.dtype) for arg in self.args for _ in range(self.pack)]
         self.require([arg.type for arg in self.body.args] == wanted, "needs a body that takes their elements")
         return [self.tile_of(value.dtype) for value in self.body.yields[:: self.pack]]
+
+
+def is_plain(op: Op | None) -> bool:
+    """Whether `op` is elementwise, and holds no code of the user's, which may see several elements at a time."""
+    return isinstance(op, Elementwise) and not isinstance(op, InlineAsm | Map)

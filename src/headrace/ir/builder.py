@@ -13,6 +13,9 @@ from headrace.ir.diagnostics import Location
 from headrace.ir.tiles import Broadcast, Constant
 from headrace.ir.types import DType, Shape
 
+Arm = Sequence[Value] | Callable[[], Sequence[Value]]
+"""What an arm of a branch yields, or a function that builds its ops and returns that."""
+
 
 class Builder:
     """Appends ops to `ops`, stamped with the current `location`, `placement` and `partition`.
@@ -74,14 +77,11 @@ class Builder:
     def both(self, mask: Value | None, condition: Value) -> Value:
         return condition if mask is None else self.binary("and", mask, condition)
 
-    def branch(
-        self, condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]] = tuple
-    ) -> tuple[Value, ...]:
-        """An `if` whose arms are what the two functions build and return."""
+    def branch(self, condition: Value, then: Arm, otherwise: Arm = ()) -> tuple[Value, ...]:
         arms = Block(), Block()
         for arm, build in zip(arms, (then, otherwise), strict=True):
             with self.inside(arm):
-                arm.yields = list(build())
+                arm.yields = list(build() if callable(build) else build)
         return self.add(If(condition, *arms)).results
 
     def _matched(self, left: Value, right: Value | int | float) -> tuple[Value, Value]:
@@ -94,3 +94,8 @@ class Builder:
 def constant_of(value: Value | None) -> int | float | None:
     """The number that fills `value`, if it is a constant."""
     return value.op.value if value is not None and isinstance(value.op, Constant) else None
+
+
+def is_splat(value: Value) -> bool:
+    """Whether `value` is a constant, or one scalar repeated."""
+    return isinstance(value.op, Constant) or (isinstance(value.op, Broadcast) and not value.op.source.shape)

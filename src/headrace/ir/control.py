@@ -94,6 +94,9 @@ class If(Op):
         return _types(self.then.yields)
 
 
+Control = For | While | If
+
+
 @op("copy")
 class Copy(Op):
     """The same value under a new name, so that it can have a place of its own in a schedule."""

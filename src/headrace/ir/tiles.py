@@ -222,3 +222,7 @@ class Dot(Op):
         self.require(len(a) == len(b) and len(a) in (2, 3) and a[:-2] == b[:-2] and a[-1] == b[-2], "needs matrices")
         self.require(self.acc.shape == (*a[:-1], b[-1]), "needs an accumulator of the product's shape")
         return (self.acc.type,)
+
+
+Rearrangement = Broadcast | Reshape | Permute
+"""These give each element of their source another index, and compute nothing."""

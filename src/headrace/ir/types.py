@@ -31,6 +31,10 @@ class DType:
         return self.kind == "float"
 
     @property
+    def is_fp8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
     def is_integer(self) -> bool:
         """Booleans count: they are unsigned integers of one bit."""
         return self.kind in ("bool", "int", "uint")

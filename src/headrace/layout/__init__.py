@@ -4,9 +4,23 @@ Every side of a tile is a power of two, so an element's row-major index is a str
 placement that the hardware uses is a linear map over GF(2) between such strings.
 """
 
-from headrace.layout.bits import Bits, axis_bits, bits_of, combine, log2, span
+from headrace.layout.bits import Bits, axis_bits, bits_of, combine, log2, padded, span
 from headrace.layout.distributed import Layout, blocked
 from headrace.layout.fragments import Fragment
 from headrace.layout.shared import Swizzle
+from headrace.layout.spread import Spread
 
-__all__ = ["Bits", "Fragment", "Layout", "Swizzle", "axis_bits", "bits_of", "blocked", "combine", "log2", "span"]
+__all__ = [
+    "Bits",
+    "Fragment",
+    "Layout",
+    "Spread",
+    "Swizzle",
+    "axis_bits",
+    "bits_of",
+    "blocked",
+    "combine",
+    "log2",
+    "padded",
+    "span",
+]

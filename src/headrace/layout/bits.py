@@ -39,3 +39,8 @@ def span(bases: Iterable[int]) -> list[int]:
     for basis in bases:
         vectors += [vector ^ basis for vector in vectors]
     return vectors
+
+
+def padded(bits: Iterable[int], length: int) -> Bits:
+    """Just `length` of these bits. If they run out, zeros stand for copies."""
+    return (*bits, *(0,) * length)[:length]

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from itertools import takewhile
 from math import prod
 
-from headrace.layout.bits import Bits, axis_bits, bits_of, log2, span
+from headrace.layout.bits import Bits, axis_bits, bits_of, log2, padded, span
 
 
 @dataclass(frozen=True)
@@ -135,18 +135,18 @@ def permuted_bits(shape: tuple[int, ...], order: tuple[int, ...]) -> dict[int, i
 @cache
 def collapsed_bits(shape: tuple[int, ...], smaller: tuple[int, ...]) -> dict[int, int]:
     """Where each index bit of a tile goes in one that broadcasts to it. Those of a broadcast axis go nowhere."""
-    return {
-        old: new
-        for axis in range(len(smaller))
-        for old, new in zip(axis_bits(shape, axis), axis_bits(smaller, axis), strict=False)
-    }
+    return matching_bits(shape, smaller, range(len(smaller)))
+
+
+def matching_bits(shape: tuple[int, ...], other: tuple[int, ...], axes: Iterable[int]) -> dict[int, int]:
+    """For each index bit of a tile along these axes, the same bit of the coordinate in a tile of the `other` shape."""
+    return {old: new for axis in axes for old, new in zip(axis_bits(shape, axis), axis_bits(other, axis), strict=False)}
 
 
 def deal(shape: tuple[int, ...], bits: Iterable[int], lanes: int, warps: int) -> Layout:
     """Hand `bits` to the lanes, then to the warps. If they run out, the remaining threads hold copies."""
-    count = log2(lanes * warps)
-    padded = (*bits, *(0,) * count)
-    return Layout(shape, padded[: log2(lanes)], padded[log2(lanes) : count])
+    threads = padded(bits, log2(lanes * warps))
+    return Layout(shape, threads[: log2(lanes)], threads[log2(lanes) :])
 
 
 @cache

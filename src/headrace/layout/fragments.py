@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from headrace.layout.bits import Bits, axis_bits, log2
+from headrace.layout.bits import Bits, axis_bits, log2, padded
 from headrace.layout.distributed import Layout, deal
 
 _LANE_BITS = 6
@@ -40,12 +40,12 @@ class Fragment:
 
     def result_registers(self, columns: Bits) -> Bits:
         """What the bits of a register's number stand for, among the results of one instruction."""
-        padded = self._padded(columns)
-        return padded[: log2(self.sums)] + padded[log2(self.sums * self.groups) :]
+        along = self._padded(columns)
+        return along[: log2(self.sums)] + along[log2(self.sums * self.groups) :]
 
     def _padded(self, bits: Bits) -> Bits:
         """A side that is too short is repeated."""
-        return (*bits, *[0] * _LANE_BITS)[: log2(self.side)]
+        return padded(bits, log2(self.side))
 
 
 def turning(

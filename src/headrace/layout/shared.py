@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from headrace.layout.bits import axis_bits, log2
+from headrace.layout.bits import axis_bits, bits_of, log2, span
+
+Access = tuple[int, Sequence[int]]
+"""The bytes that a lane accesses, and the index bits that the lanes stand for."""
 
 
 @dataclass(frozen=True)
@@ -57,3 +61,17 @@ def _plain_offsets(swizzle: Swizzle, shape: tuple[int, ...], itemsize: int) -> d
     along, in_slab = axis_bits(shape, swizzle.order[0]), log2(swizzle.width // itemsize)
     rows = [bit for axis in swizzle.order[1:] for bit in axis_bits(shape, axis)]
     return {bit: itemsize << i for i, bit in enumerate([*along[:in_slab], *rows, *along[in_slab:]])}
+
+
+def mixing_for(
+    plain: dict[int, int], accesses: Sequence[Access], piece: int, banks: int
+) -> tuple[tuple[int, int], ...]:
+    """Lanes that are served together must differ in their banks. Each bit of theirs that lies above the banks flips one
+    among them that the others do not reach. Pieces of `piece` bytes stay whole."""
+    flips: dict[int, int] = {}
+    for size, lanes in accesses:
+        served = [plain[bit] for bit in lanes[: log2(banks // max(size, 4))] if bit]
+        for high in (offset for offset in served if offset >= banks and offset not in flips):
+            reached = span(flips.get(offset, offset % banks) for offset in served)
+            flips[high] = next((low for low in bits_of(banks - piece) if low not in reached), 0)
+    return tuple(sorted((high, low) for high, low in flips.items() if low))

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from headrace.ir import U32, Block, Buffer, Dot, Kernel, Location, Op, Remarks, Value
-from headrace.layout import Bits, Layout, blocked, log2, span
+from headrace.layout import Bits, Layout, Spread, blocked, log2, span
 from headrace.targets import Options, Target
 from headrace.thread import Operand, Region, ThreadBuilder
 
@@ -30,6 +31,10 @@ class Rules(dict[type[Op], Rule]):
             return function
 
         return register
+
+    def extended(self, *modules: ModuleType) -> Rules:
+        """These rules, and then the `RULES` of each module, which may replace them."""
+        return Rules(rule for rules in (self, *(module.RULES for module in modules)) for rule in rules.items())
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,11 @@ class Machine(Protocol):
         when: Operand,
     ) -> bool:
         """Write one likewise, and say whether that was done."""
+
+
+def in_order(by_register: Mapping[int, Operand]) -> list[Operand]:
+    """A tile whose registers were made in some other order."""
+    return [by_register[register] for register in range(len(by_register))]
 
 
 class Lowering:
@@ -180,7 +190,7 @@ class Lowering:
         own = self.linear([image.get(bit, 0) for bit in layout.threads])
         return [self.b.xor(own, constant) for constant in span(image.get(bit, 0) for bit in layout.registers)]
 
-    def is_writer(self, layout: Layout, copy: int = 0) -> Operand:
+    def is_writer(self, layout: Layout | Spread, copy: int = 0) -> Operand:
         """True in exactly one of the threads that hold an element: the one whose `layout.copies` bits are `copy`."""
         return self.b.compare("eq", U32, self.b.and_(self.thread, layout.copies), copy)
 

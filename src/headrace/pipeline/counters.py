@@ -18,11 +18,8 @@ def promote_counters(kernel: Kernel) -> None:
 def _spell_release(b: Builder, op: Op) -> tuple[()] | None:
     if not isinstance(op, ir.Release):
         return None
-    b.add(
-        ir.Arrive(
-            op.signals, b.add(ir.Advance(op.counter, op.when)).results[0], op.when, fence=op.fence, paired=op.paired
-        )
-    )
+    slot, _ = b.add(ir.Advance(op.counter, op.when)).results
+    b.add(ir.Arrive(op.signals, slot, op.when, fence=op.fence, paired=op.paired))
     return ()
 
 

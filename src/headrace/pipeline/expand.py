@@ -37,7 +37,7 @@ def expand_loops(kernel: Kernel, peel: bool = False) -> None:
         if last_stage(op) == 1 and any(isinstance(dot, ir.Dot) and not place_of(dot).stage for dot in op.body.ops):
             # A branch round a dot would make it synchronous. One round the whole loop leaves none to be guarded.
             entered = b.constant(1, ir.I1) if op.entered else ir.has_trips(b, op.start, op.stop, op.step)
-            return b.branch(entered, lambda: _Expander(b, op.changed(entered=True)).run(True), list(op.inits).copy)
+            return b.branch(entered, lambda: _Expander(b, op.changed(entered=True)).run(True), op.inits)
         return _Expander(b, op).run(peel)
 
     ir.rewrite(kernel.body, rule)
@@ -185,7 +185,7 @@ class _Expander:
         if just_made and isinstance(after.op, ir.If) and after.op.condition is live:
             after.op.otherwise.yields[after.op.results.index(after)] = before
             return after
-        return self.b.branch(live, [after].copy, [before].copy)[0]
+        return self.b.branch(live, [after], [before])[0]
 
 
 def _is_harmless(op: Op) -> bool:
@@ -207,5 +207,5 @@ def _only_if(b: Builder, op: Op, live: Value) -> Sequence[Value]:
         op.condition = b.both(op.condition, live)
     else:
         idle = [op.acc] if isinstance(op, ir.Dot) else [b.constant(0, value.dtype, value.shape) for value in op.results]
-        return b.branch(live, lambda: b.add(op).results, idle.copy)
+        return b.branch(live, lambda: b.add(op).results, idle)
     return b.add(op).results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from headrace.ir import I1, U32, DType, integer
+from headrace.ir import I1, U8, U32, DType, integer
 from headrace.thread.code import Kind, Operand, Reg, Region, Touch, Use
 from headrace.thread.division import Division
 from headrace.thread.integers import split
@@ -83,14 +83,19 @@ class ThreadBuilder(Division):
         return list(values)
 
     def to_words(self, values: Sequence[Operand], bits: int) -> list[Operand]:
-        """Values of any width in as few 32-bit registers as hold them. A predicate takes a byte."""
-        if bits == 1:
-            values, bits = [self.select(value, 1, 0, 8) for value in values], 8
+        """Values of any width in as few 32-bit registers as hold them."""
+        values, bits = self._to_stored(values, bits)
         return self.repack([*values, *[0] * (-len(values) * bits % 32 // bits)], bits, 32)
 
     def from_words(self, words: Sequence[Operand], bits: int, count: int) -> list[Operand]:
-        values = self.repack(words, 32, max(bits, 8))[:count]
-        return [self.compare("ne", integer(8, False), value, 0) for value in values] if bits == 1 else values
+        return self._from_stored(self.repack(words, 32, max(bits, 8))[:count], bits)
+
+    def _to_stored(self, values: Sequence[Operand], bits: int) -> tuple[Sequence[Operand], int]:
+        """Outside its register, a predicate takes a byte."""
+        return ([self.select(value, 1, 0, 8) for value in values], 8) if bits == 1 else (values, bits)
+
+    def _from_stored(self, values: list[Operand], bits: int) -> list[Operand]:
+        return [self.compare("ne", U8, value, 0) for value in values] if bits == 1 else values
 
     def shuffle(self, values: Sequence[Operand], bits: int, lane: Operand, xor: bool = False) -> list[Operand]:
         """`values` as the thread in `lane` has them, or, with `xor`, the thread whose lane differs by that."""
@@ -110,18 +115,16 @@ class ThreadBuilder(Division):
         self.code.nodes.append(Touch(region, use, owner, self.location))
 
     def load_shared(self, address: Operand, bits: int, count: int = 1) -> list[Operand]:
-        """`count` consecutive values, in one aligned access of at most 16 bytes. A predicate is stored as a byte."""
+        """`count` consecutive values, in one aligned access of at most 16 bytes."""
         stored = max(bits, 8)
         width = min(stored * count, 32)
         base, offset = split(address)
         widths = [width] * (stored * count // width)
         words = self.emit("load_shared", integer(width, False), (base,), widths, offset, kind=Kind.READ)
-        values = self.repack(words, width, stored)
-        return [self.compare("ne", integer(8, False), value, 0) for value in values] if bits == 1 else values
+        return self._from_stored(self.repack(words, width, stored), bits)
 
     def store_shared(self, address: Operand, values: Sequence[Operand], bits: int, when: Operand = 1) -> None:
-        if bits == 1:
-            values, bits = [self.select(value, 1, 0, 8) for value in values], 8
+        values, bits = self._to_stored(values, bits)
         width = min(bits * len(values), 32)
         base, offset = split(address)
         words = self.repack(values, bits, width)

@@ -34,6 +34,8 @@ from typing import Any
 
 from headrace.ir import DType, Location
 
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
 
 class Reg:
     """A register, written once. It is `base + offset`, and bits outside `ones` are known to be zero."""

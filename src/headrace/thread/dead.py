@@ -41,9 +41,8 @@ def _sweep(code: Code, needed: set[Reg | Instr]) -> None:
             if node in needed or node.kind is Kind.EFFECT:
                 code.nodes.append(node)
         elif isinstance(node, Loop | Branch):
-            kept = [
-                i for i, reg in enumerate(node.carried if isinstance(node, Loop) else node.results) if reg in needed
-            ]
+            merged = node.carried if isinstance(node, Loop) else node.results
+            kept = [i for i, reg in enumerate(merged) if reg in needed]
             node.results = [node.results[i] for i in kept]
             if isinstance(node, Loop):
                 node.inits, node.carried = [node.inits[i] for i in kept], [node.carried[i] for i in kept]

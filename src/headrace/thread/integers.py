@@ -7,15 +7,10 @@ addresses of a thread's elements come out as one register and a constant each, e
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 
 from headrace.ir import I1, I32, U32, DType, integer
 from headrace.thread.code import Operand, Reg
 from headrace.thread.numbering import Emitter
-
-_COMPARISONS: dict[str, Callable[[int, int], bool]] = {
-    name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
-}
 
 
 def ones(value: Operand) -> int:
@@ -160,18 +155,20 @@ class IntegerAlgebra(Emitter):
     def compare(self, predicate: str, dtype: DType, left: Operand, right: Operand) -> Operand:
         if dtype.pointee:
             dtype = integer(64, False)
-        if dtype.is_integer and isinstance(left, int) and isinstance(right, int):
-            return int(_COMPARISONS[predicate](dtype.wrap(left), dtype.wrap(right)))
-        (a, x), (b, y) = split(left), split(right)
-        if dtype.is_integer and a is b and adds_exactly(left, dtype) and adds_exactly(right, dtype):
-            return int(_COMPARISONS[predicate](x, y))
+        if not dtype.is_integer:
+            return self.pure(predicate, dtype, (left, right), (1,))[0]
+        holds, (a, x), (b, y) = getattr(operator, predicate), split(left), split(right)
+        if isinstance(left, int) and isinstance(right, int):
+            return int(holds(dtype.wrap(left), dtype.wrap(right)))
+        if a is b and adds_exactly(left, dtype) and adds_exactly(right, dtype):
+            return int(holds(x, y))
         if dtype is I1:
             return self.compare(predicate, U32, self.select(left, 1, 0), self.select(right, 1, 0))
-        if dtype.is_integer and predicate in ("lt", "ge") and isinstance(right, int) and ones(left) < dtype.wrap(right):
-            return int(predicate == "lt")
-        if dtype.is_integer and predicate in ("lt", "ge"):
+        if predicate in ("lt", "ge"):
+            if isinstance(right, int) and ones(left) < dtype.wrap(right):
+                return int(predicate == "lt")
             left = self._coarsened(left, right, dtype.bits)
-        elif dtype.is_integer and predicate in ("gt", "le"):
+        elif predicate in ("gt", "le"):
             right = self._coarsened(right, left, dtype.bits)
         return self.pure(predicate, dtype, (left, right), (1,))[0]
 

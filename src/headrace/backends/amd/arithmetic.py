@@ -1,4 +1,4 @@
-"""The arithmetic that takes more than a statement of LLVM IR, and the ops that have no place on this chip."""
+"""The arithmetic that takes more than a statement of LLVM IR."""
 
 from __future__ import annotations
 
@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from headrace import ir
 from headrace.backends.amd import functions
 from headrace.backends.amd.intrinsics import call
-from headrace.ir import E4M3, E4M3_FNUZ, E5M2, F16, F32, F64, CompileError, DType
+from headrace.ir import E4M3, E4M3_FNUZ, E5M2, F16, F32, F64, DType
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.ops import elementwise, float8
-from headrace.lower.ops.float8 import is_fp8
 from headrace.thread import Operand, ThreadBuilder
-from headrace.thread.floats import FORMATS
 
-RULES = Rules(functions.RULES)
+RULES = Rules()
 
 
 @RULES.rule(ir.Unary)
@@ -23,7 +21,7 @@ def unary(cx: Lowering, op: ir.Unary) -> None:
     in_software = ("sin", "cos", "erf", *("exp", "exp2", "log", "log2", "rsqrt") * (dtype is F64))
     if op.kind in in_software:
         functions.apply_function(cx, op, op.kind)
-    elif is_fp8(dtype):
+    elif dtype.is_fp8:
         elementwise.each(cx, op, lambda value: float8.magnitude(cx.b, value, dtype))
     else:
         elementwise.unary(cx, op)
@@ -34,7 +32,7 @@ def compare(cx: Lowering, op: ir.Compare) -> None:
     def as_f32(left: Operand, right: Operand) -> Operand:
         return cx.b.compare(op.predicate, F32, *_widened(cx, [left, right], op.left.dtype))
 
-    if is_fp8(op.left.dtype):
+    if op.left.dtype.is_fp8:
         elementwise.each(cx, op, as_f32)
     else:
         elementwise.compare(cx, op)
@@ -48,13 +46,13 @@ def cast(cx: Lowering, op: ir.Cast) -> None:
         values, held = packs[0], source
         if source is E5M2:
             values, held = [b.pair(0, byte, 8) for byte in values], F16
-        elif is_fp8(source):
+        elif source.is_fp8:
             values, held = _widened(cx, values, source), F32
-        if is_fp8(dtype):
+        if dtype.is_fp8:
             return [_narrowed(cx, [_single(b, value, held) for value in values], dtype, op.toward_zero)]
         return [[(_truncated if op.toward_zero else ThreadBuilder.cast)(b, value, held, dtype) for value in values]]
 
-    if is_fp8(source) or is_fp8(dtype) or (op.toward_zero and source.is_float and dtype.is_float):
+    if source.is_fp8 or dtype.is_fp8 or (op.toward_zero and source.is_float and dtype.is_float):
         elementwise.in_packs(cx, op, 2, convert)
     else:
         elementwise.cast(cx, op)
@@ -74,10 +72,9 @@ def _widened(cx: Lowering, pair: Sequence[Operand], dtype: DType) -> Sequence[Op
 
 
 def _narrowed(cx: Lowering, pair: Sequence[Operand], dtype: DType, toward_zero: bool) -> Sequence[Operand]:
-    b, form, name = cx.b, FORMATS[dtype], _native_name(cx, dtype)
+    b, largest, name = cx.b, float8.largest(dtype), _native_name(cx, dtype)
     if name is None or toward_zero:
         return [float8.narrow(b, value, dtype, toward_zero) for value in pair]
-    largest = (form.largest << 23 - form.mantissa) + (127 - form.bias << 23)
 
     def clamped(value: Operand) -> tuple[str, Operand]:
         """The instruction does not saturate."""
@@ -101,23 +98,3 @@ def _single(b: ThreadBuilder, value: Operand, source: DType) -> Operand:
         return b.cast(value, source, F32)
     below = _truncated(b, value, F64, F32)
     return b.or_(below, b.select(b.compare("ne", F64, b.cast(below, F32, F64), value), 1, 0))
-
-
-@RULES.rule(ir.Assert)
-def assert_(cx: Lowering, op: ir.Assert) -> None:
-    b = cx.b
-    b.emit("trap", detail=f"assertion `{op.message}` failed", when=b.not_(b.all_of(*cx[op.condition])))
-    if op.condition.shape and not cx.divergent:  # so that no thread goes on to the fault that the assertion foretold
-        b.barrier()
-
-
-@RULES.rule(ir.InlineAsm)
-def inline_asm(cx: Lowering, op: ir.InlineAsm) -> None:
-    message = f"inline assembly is taken to be PTX, which {cx.target.name} cannot run"
-    raise CompileError(message, op.location, "choose plain Triton code here with tl.target_info.is_hip()")
-
-
-@RULES.rule(ir.Print)
-def print_(cx: Lowering, op: ir.Print) -> None:
-    message = f"tl.device_print needs ROCm's device library, which Headrace does not link for {cx.target.name}"
-    raise CompileError(message, op.location, "HEADRACE_INTERPRET=1 prints, with arrays on the host")

@@ -58,14 +58,10 @@ def _fixed_and_moving(cx: Lowering, pointer: ir.Value) -> tuple[Sequence[Operand
     """Addresses as a tile plus a scalar. Usually only the scalar changes from trip to trip."""
     b = cx.b
     moved: Operand = 0
-    while isinstance(op := pointer.op, ir.Offset) and _is_uniform(op.offset):
+    while isinstance(op := pointer.op, ir.Offset) and ir.is_splat(op.offset):
         step = b.resize(cx.scalar(op.offset), op.offset.dtype, 64)
         pointer, moved = op.pointer, b.add(moved, b.mul(step, ir.pointee_of(pointer).itemsize, 64), 64)
     return cx[pointer], moved
-
-
-def _is_uniform(value: ir.Value) -> bool:
-    return isinstance(value.op, ir.Constant) or (isinstance(value.op, ir.Broadcast) and not value.op.source.shape)
 
 
 @RULES.rule(ir.CommitCopies)

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from headrace import ir
 from headrace.backends.amd.intrinsics import SHARED, call, type_of, vector_of
 from headrace.layout import Bits, Fragment, Layout, axis_bits, log2, span
-from headrace.lower.context import Lowering, Offsets, Rules
+from headrace.lower.context import Lowering, Offsets, Rules, in_order
 from headrace.lower.exchange.shared import addresses
 from headrace.lower.ops.dots import DotOperands, scalar_dot
-from headrace.lower.ops.float8 import is_fp8
 from headrace.thread import Kind, Operand
 
 RULES = Rules()
@@ -54,11 +53,11 @@ def _instruction(op: ir.Dot, fragment: Fragment) -> tuple[str, str, Sequence[int
     """The intrinsic's name, the type of its operands, and its last arguments."""
     dtype, shape = op.a.dtype, f"{fragment.side}x{fragment.side}x{fragment.depth}"
     count, plain = fragment.depth // fragment.groups, (0, 0, 0)
-    if op.scales or (is_fp8(dtype) and count == 32):
+    if op.scales or (dtype.is_fp8 and count == 32):
         formats, words = (_FORMAT_CODES[op.b.dtype], _FORMAT_CODES[dtype]), count // 4
         name = f"scale.f32.{fragment.side}x{fragment.side}x{32 * fragment.groups}.f8f6f4.v{words}i32.v{words}i32"
         return name, vector_of(words, "i32"), (*formats, 0, 0, 0, 0)  # two words of zero stand for no scales
-    if is_fp8(dtype):
+    if dtype.is_fp8:
         return f"f32.{shape}.{_FP8[op.b.dtype]}.{_FP8[dtype]}", "i64", plain
     if dtype is ir.I8:
         return f"i32.{shape}.i8", "i64" if count == 8 else "<4 x i32>", plain
@@ -87,4 +86,4 @@ def read_transposed(
     for group, address in zip(groups, starts, strict=True):
         words = call(cx.b, f"amdgcn.ds.read.{name}", type, (SHARED, address), kind=Kind.READ)
         found.update(zip(group, cx.b.repack(words, 32, bits), strict=True))
-    return [found[register] for register in range(len(found))]
+    return in_order(found)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from headrace.backends.amd import arithmetic, copies, dots, hints, memory
+from headrace.backends.amd import arithmetic, copies, debug, dots, functions, hints, memory
 from headrace.backends.amd.printer import entry_name, print_module
 from headrace.ir.plan import LaunchPlan
-from headrace.lower import COMMON_RULES, Rules
+from headrace.lower import COMMON_RULES
 from headrace.targets import Options, Target
 from headrace.thread import Code
 
-_RULES = Rules(COMMON_RULES)
-for _module in (arithmetic, copies, dots, hints, memory):
-    _RULES.update(_module.RULES)
+_RULES = COMMON_RULES.extended(arithmetic, copies, debug, dots, functions, hints, memory)
 
 
 class Amd:

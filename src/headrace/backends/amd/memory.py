@@ -12,9 +12,8 @@ from functools import partial
 from headrace.backends.amd.hints import labelled
 from headrace.backends.amd.intrinsics import Access, constant_data, type_of, vector_of
 from headrace.ir import Atomic, CompileError, Load, Store, integer
-from headrace.lower.context import Lowering, Rules
+from headrace.lower.context import Lowering, Rules, in_order
 from headrace.lower.ops.accesses import finish_atomic, operands_of, orders, vector_groups, vector_width
-from headrace.lower.ops.float8 import is_fp8
 from headrace.thread import Kind, Operand
 
 RULES = Rules()
@@ -46,7 +45,7 @@ def load(cx: Lowering, op: Load) -> None:
         words = zip(done[address], b.repack([others[register] for register in group], bits, word), strict=True)
         filled = [value if other == 0 else b.select(mask, value, other, word) for value, other in words]
         loaded.update(zip(group, b.repack(filled, word, bits), strict=True))
-    cx[op.result] = [loaded[register] for register in range(len(pointers))]
+    cx[op.result] = in_order(loaded)
 
 
 @RULES.rule(Store)
@@ -67,7 +66,7 @@ def atomic(cx: Lowering, op: Atomic) -> None:
     """LLVM makes a loop of compare-and-swap for what the chip lacks."""
     b, dtype, (release, acquire) = cx.b, op.value.dtype, orders(cx, op)
     computes = dtype.is_float and op.kind not in ("exchange", "cas")
-    if computes and is_fp8(dtype):
+    if computes and dtype.is_fp8:
         raise CompileError(f"there is no atomic {op.kind} on {dtype}", op.location, "accumulate in a wider type")
     width = min(vector_width(cx, op), 2) if computes and op.kind == "add" and dtype.bits == 16 else 1
     prefix = "f" if computes else "u" * (op.kind in ("min", "max") and not dtype.is_signed)

@@ -8,12 +8,12 @@ from headrace.backends.amd.intrinsics import overload, type_of
 from headrace.backends.amd.writer import Typed, Writer, literal
 from headrace.ir import F32, DType, InvalidIR, integer
 from headrace.thread import Instr, Operand, Reg
+from headrace.thread.code import COMPARISONS
 from headrace.thread.floats import encode
 from headrace.thread.integers import ones
 
 _APPROXIMATE = "!{float 2.5}"  # the ulps by which a quotient may be off
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ANY_FLOAT = {"abs": "fabs", "min": "minnum", "max": "maxnum", "min_nan": "minimum", "max_nan": "maximum"}
 _ANY_FLOAT |= {"sqrt": "sqrt", "sqrt_rn": "sqrt", "fma": "fma", "floor": "floor", "ceil": "ceil"}
 _SINGLE = {"exp2": "amdgcn.exp2", "sqrt": "amdgcn.sqrt", "rsqrt": "amdgcn.rsq", "log": "log", "log2": "log2"}
@@ -33,7 +33,7 @@ def spell(w: Writer, instr: Instr, fp_fusion: bool) -> Typed:
     if op in ("move", "halves"):
         return w.scalar(args[0], f"i{dtype.bits * len(instr.results)}")
     values = [w.scalar(arg, type_of(dtype)) for arg in args]
-    if op in _COMPARISONS:
+    if op in COMPARISONS:
         return _compare(w, op, dtype, *values)
     if dtype.is_float:
         return _float(w, op, dtype, values, " contract" * (fp_fusion and instr.detail != "unfused"))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import prod
 
 from headrace import ir
-from headrace.layout import bits_of
+from headrace.layout import Spread, bits_of
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.exchange.table import Spread, Table
+from headrace.lower.exchange.table import Table
 from headrace.thread import Kind, Operand, Reg, Use
 
 RULES = Rules()

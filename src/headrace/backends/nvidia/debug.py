@@ -11,6 +11,7 @@ from headrace.backends.nvidia.numbers.casts import Caster
 from headrace.ir import F64, U32, Assert, DType, Location, Print, Value, integer
 from headrace.layout import axis_bits
 from headrace.lower.context import Lowering, Rules
+from headrace.lower.ops import control
 from headrace.thread import Kind, Operand
 
 RULES = Rules()
@@ -29,9 +30,8 @@ def print_(cx: Lowering, op: Print) -> None:
     program = [(cx.b.special("program_id", axis), 32) for axis in range(3)]
     prefix = op.prefix.replace("%", "%%").replace("\0", "\\0")
     if not op.args:
-        _printf(
-            cx, f"pid (%u, %u, %u){prefix}\n", [program], 1 if cx.divergent else cx.b.compare("eq", U32, cx.thread, 0)
-        )
+        first = 1 if cx.divergent else cx.b.compare("eq", U32, cx.thread, 0)
+        _printf(cx, f"pid (%u, %u, %u){prefix}\n", [program], first)
     for position, value in enumerate(op.args):
         index = ", ".join(f"%{math.ceil(math.log10(side)) or ''}u" for side in value.shape)
         operand = f"(operand {position}) " * (len(op.args) > 1)
@@ -101,9 +101,7 @@ def assert_(cx: Lowering, op: Assert) -> None:
         addresses = [b.asm(f"cvta.global.u64 $0, {text};", (), (64,), kind=Kind.PURE)[0] for text in texts]
         b.asm(_call("__assertfail", [("$0", 64), ("$1", 64), (str(at.line), 32), ("$2", 64), ("1", 64)]), addresses)
 
-    b.branch(b.not_(b.all_of(*cx[op.condition])), fail, uniform=False)
-    if op.condition.shape and not cx.divergent:  # so that no thread goes on to the fault that the assertion foretold
-        b.barrier()
+    control.check(cx, op, lambda failed: b.branch(failed, fail, uniform=False))
 
 
 def _string(cx: Lowering, text: str) -> str:

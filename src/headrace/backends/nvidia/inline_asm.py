@@ -64,10 +64,10 @@ def _constraints(op: InlineAsm) -> tuple[list[str], list[str]]:
     outputs = [part.lstrip("=&") for part in named if part.startswith("=")]
     inputs = [part for part in named if not part.startswith("=")]
     tied = [str(number) for number in range(len(outputs))]
-    for letter in [*(x for x in outputs if x not in _WIDTHS), *(x for x in inputs if x not in (*_WIDTHS, "n", *tied))]:
-        raise CompileError(
-            f"inline assembly has no constraint {letter!r}", op.location, f"use one of {', '.join(_WIDTHS)}"
-        )
+    unknown = [x for x in outputs if x not in _WIDTHS] + [x for x in inputs if x not in (*_WIDTHS, "n", *tied)]
+    if unknown:
+        hint = f"use one of {', '.join(_WIDTHS)}"
+        raise CompileError(f"inline assembly has no constraint {unknown[0]!r}", op.location, hint)
     for what, letters, dtypes in (("outputs", outputs, op.dtypes), ("inputs", inputs, [arg.dtype for arg in op.args])):
         needed = sum(-(-op.pack // _slots(dtype, op.pack)[1]) for dtype in dtypes)
         if len(letters) != needed:

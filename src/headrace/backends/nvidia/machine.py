@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from headrace.backends.nvidia import clusters, debug, teams
+from headrace.backends.nvidia import clusters, debug, inline_asm, teams
 from headrace.backends.nvidia.accesses import atomics, bulk, copies, matrices, memory
-from headrace.backends.nvidia.numbers import arithmetic
+from headrace.backends.nvidia.numbers import arithmetic, casts, libdevice, reductions
 from headrace.backends.nvidia.numbers.packing import gather_bytes
 from headrace.backends.nvidia.tensor_cores import dots, tcgen05, tensor_memory
 from headrace.backends.nvidia.text.printer import entry_name, print_module
 from headrace.ir.plan import LaunchPlan
-from headrace.lower import COMMON_RULES, Rules
+from headrace.lower import COMMON_RULES
 from headrace.targets import Options, Target
 from headrace.thread import Code
 
-_RULES = Rules(COMMON_RULES)
-for _module in (arithmetic, atomics, bulk, clusters, copies, debug, dots, memory, tcgen05, teams, tensor_memory):
-    _RULES.update(_module.RULES)
+_RULES = (
+    COMMON_RULES.extended(arithmetic, casts, libdevice, reductions)
+    .extended(atomics, bulk, copies, memory)
+    .extended(dots, tcgen05, tensor_memory)
+    .extended(clusters, debug, inline_asm, teams)
+)
 
 
 class Nvidia:

@@ -60,6 +60,7 @@ def _trades(old: Layout, new: Layout) -> tuple[list[tuple[int, int]], Layout]:
 
 
 def _shuffles_pay(old: Layout, new: Layout, bits: int) -> bool:
+    """A trip through memory costs about an instruction for each element, and a barrier that is worth eight words."""
     if old.warps != new.warps:
         return False
     trades, traded = _trades(old, new)

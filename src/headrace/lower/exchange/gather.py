@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from headrace.ir import I32, U32, Gather, Histogram, integer
-from headrace.layout import Layout, axis_bits, bits_of, blocked, span
+from headrace.layout import Layout, Spread, axis_bits, bits_of, blocked, span
+from headrace.layout.distributed import matching_bits
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.exchange.table import Spread, Table
+from headrace.lower.exchange.table import Table
 from headrace.thread import Operand, Use
 from headrace.thread.integers import split
 
@@ -19,17 +20,13 @@ def gather(cx: Lowering, op: Gather) -> None:
     """An index out of range wraps around."""
     b, source, wanted = cx.b, cx.layout(op.source), cx.layout(op.index)
     along = axis_bits(source.shape, op.axis)
-    same = {  # the source's index bit for each of the result's, on the other axes
-        bit: twin
-        for axis in range(len(source.shape))
-        if axis != op.axis
-        for bit, twin in zip(axis_bits(wanted.shape, axis), axis_bits(source.shape, axis), strict=True)
-    }
+    same = matching_bits(wanted.shape, source.shape, (axis for axis in range(len(source.shape)) if axis != op.axis))
     coordinates = [b.and_(b.resize(index, op.index.dtype, 32), (1 << len(along)) - 1) for index in cx[op.index]]
     positions = [
         b.add(line, b.mul(coordinate, along[0] if along else 0))
         for line, coordinate in zip(cx.mapped(wanted, same), coordinates, strict=True)
     ]
+    # Which register has an element is known now only as far as it follows from the register that wants it.
     varying = {*along, *(same.get(bit) for bit in wanted.threads)}
     unknown = [bit for bit in source.registers if bit in varying]
     in_warp = all(not bit or bit == same.get(twin) for bit, twin in zip(source.warps, wanted.warps, strict=True))
@@ -48,10 +45,8 @@ def _from_lanes(cx: Lowering, op: Gather, position: Operand, fixed: int, unknown
     b, layout, bits = cx.b, cx.layout(op.source), op.source.dtype.bits
     values = [cx[op.source][layout.register_of[fixed + step]] for step in span(unknown)]
     if any(layout.lanes):
-        lane = cx.linear(
-            [1 << layout.lanes.index(bit) if bit in layout.lanes else 0 for bit in _row_major(layout)], position
-        )
-        values = b.shuffle(values, bits, lane)
+        lane_of = {bit: 1 << i for i, bit in enumerate(layout.lanes)}
+        values = b.shuffle(values, bits, cx.linear([lane_of.get(bit, 0) for bit in _row_major(layout)], position))
     for bit in unknown:
         upper = b.compare("ne", U32, b.and_(position, bit), 0)
         values = [b.select(upper, high, low, bits) for low, high in zip(values[::2], values[1::2], strict=True)]

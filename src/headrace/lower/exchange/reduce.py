@@ -8,11 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from headrace.ir import U32, Binary, Combining, Reduce
-from headrace.layout import axis_bits, log2, span
+from headrace.ir import Binary, Combining, Reduce
+from headrace.layout import Spread, axis_bits, log2, padded, span
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.exchange.table import Row, Spread, hand_over, select_row, shuffle_rows
-from headrace.thread import Operand
+from headrace.lower.exchange.table import Row, hand_over, select_row, shuffle_rows
 
 RULES = Rules()
 
@@ -86,34 +85,35 @@ class Reduction:
 
     def _fold_lanes(self, for_all: bool) -> None:
         """Afterwards the first holder of each row has it. With `for_all`, every lane has all the rows it began with."""
-        cx, b, before = self.cx, self.cx.b, self.spread
+        before = self.spread
         steps = [1 << i for i, bit in enumerate(before.threads[: self.lanes]) if bit in self.axis]
-        threads, registers = (
-            [*self._kept(before.threads[: self.lanes]), *before.threads[self.lanes :]],
-            before.registers,
-        )
+        whole = Spread((*self._kept(before.threads[: self.lanes]), *before.threads[self.lanes :]), before.registers)
+        self.spread = whole
         if len(steps) == self.lanes and (folded := self.fold_warp()):
-            self.rows, self.spread = folded, Spread(tuple(threads), registers)
+            self.rows = folded
             return
         # Two lanes can each finish half of their rows. That saves shuffles, unless it takes as many to undo.
-        halving = not for_all or (len(steps) >= 3 and len(registers) >= 2)
-        owners: list[int] = []  # for each register bit that was halved away, lowest first, the lane bit that it became
+        halving = not for_all or (len(steps) >= 3 and len(before.registers) >= 2)
+        halved = steps[: len(before.registers)] if halving else []
         for step in steps:
-            kept = sent = self.rows
-            if halving and registers:
-                upper = b.compare("ne", U32, b.and_(cx.thread, step), 0)
-                pairs = list(zip(self.rows[: len(self.rows) // 2], self.rows[len(self.rows) // 2 :], strict=True))
-                kept = [select_row(cx, upper, high, low, self.dtypes) for low, high in pairs]
-                sent = [select_row(cx, upper, low, high, self.dtypes) for low, high in pairs]
-                threads[log2(step)], registers = registers[-1], registers[:-1]
-                owners.insert(0, step)
-            self.rows = list(map(self._combine_lanes, kept, shuffle_rows(cx, sent, self.dtypes, step, xor=True)))
-        if for_all and (owners or (steps and not self.kind)):  # if the order of operands matters, lanes may disagree
-            first = b.and_(cx.thread, cx.target.lanes - 1 - sum(steps))
-            lanes: list[Operand] = [b.add(first, owner) for owner in span(owners)]
-            self.rows = [row for lane in lanes for row in shuffle_rows(cx, self.rows, self.dtypes, lane)]
-            threads[: self.lanes], registers = self._kept(before.threads[: self.lanes]), before.registers
-        self.spread = Spread(tuple(threads), registers)
+            kept, sent = self._halve(step) if step in halved else (self.rows, self.rows)
+            self.rows = list(map(self._combine_lanes, kept, shuffle_rows(self.cx, sent, self.dtypes, step, xor=True)))
+        if for_all and (halved or (steps and not self.kind)):  # if the order of operands matters, lanes may disagree
+            b = self.cx.b
+            first = b.and_(self.cx.thread, self.cx.target.lanes - 1 - sum(steps))
+            lanes = [b.add(first, owner) for owner in span(reversed(halved))]
+            self.rows = [row for lane in lanes for row in shuffle_rows(self.cx, self.rows, self.dtypes, lane)]
+            self.spread = whole
+
+    def _halve(self, step: int) -> tuple[list[Row], list[Row]]:
+        """The rows that this lane will finish, and those that it leaves to the lane `step` away. That bit of a lane's
+        number then stands for what the last bit of a register's did."""
+        cx, middle, threads = self.cx, len(self.rows) // 2, list(self.spread.threads)
+        *registers, threads[log2(step)] = self.spread.registers
+        self.spread = Spread(tuple(threads), tuple(registers))
+        upper, pairs = cx.thread_bit(log2(step)), list(zip(self.rows[:middle], self.rows[middle:], strict=True))
+        kept = [select_row(cx, upper, high, low, self.dtypes) for low, high in pairs]
+        return kept, [select_row(cx, upper, low, high, self.dtypes) for low, high in pairs]
 
     def _readers(self, results: Spread, in_warps: Sequence[int]) -> Spread:
         """Each holder of a result reads the warps' partial results: all of them, or its share among idle lanes."""
@@ -126,7 +126,7 @@ class Reduction:
     def _dealt(self, results: Spread) -> Spread:
         """The results, shared out among as many threads as possible."""
         bits, count = sorted(filter(None, results.threads + results.registers)), len(results.threads)
-        return Spread((*bits, *[0] * count)[:count], tuple(bits[count:]))
+        return Spread(padded(bits, count), tuple(bits[count:]))
 
     def _move(self, spread: Spread) -> None:
         self.rows = hand_over(self.cx, self.rows, self.dtypes, self.spread, spread, "a reduction across warps")

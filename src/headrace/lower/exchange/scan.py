@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from headrace.ir import U32, Scan
-from headrace.layout import axis_bits, log2
+from headrace.layout import Spread, axis_bits, log2
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.exchange.table import Row, Spread, hand_over, select_row, shuffle_rows
+from headrace.lower.exchange.table import Row, hand_over, select_row, shuffle_rows
 from headrace.thread import Operand
 
 RULES = Rules()

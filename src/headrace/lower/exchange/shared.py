@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 from headrace import ir
 from headrace.layout import Bits, Layout, axis_bits, combine, log2, span
-from headrace.lower.context import Lowering, Offsets, Rules, Sweep, View
+from headrace.lower.context import Lowering, Offsets, Rules, Sweep, View, in_order
 from headrace.thread import Operand, Region, Use
 
 RULES = Rules()
@@ -64,7 +64,7 @@ def read_tile(
     starts = addresses(cx, base, offsets, layout, groups, layout.threads, itemsize << len(vector))
     for group, address in zip(groups, starts, strict=True):
         values.update(zip(group, cx.b.load_shared(address, bits, len(group)), strict=True))
-    return [values[register] for register in range(len(values))]
+    return in_order(values)
 
 
 def write_tile(

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
-from headrace.ir import U32, DType
-from headrace.layout import Layout, log2, span
+from headrace.ir import DType
+from headrace.layout import Spread, log2, span
 from headrace.lower.context import Lowering
 from headrace.thread import Operand, Use
 
@@ -15,29 +14,6 @@ Row = Sequence[Operand]
 """One element of each of several tiles that travel together."""
 
 _ACCESS_BYTES = 16
-
-
-@dataclass(frozen=True)
-class Spread:
-    """Who holds which row: a `Layout` whose index bits are only names, and whose registers may be in any order."""
-
-    threads: tuple[int, ...]
-    registers: tuple[int, ...]
-
-    @staticmethod
-    def of(layout: Layout) -> Spread:
-        return Spread(layout.threads, layout.registers)
-
-    def groups(self, bits: Sequence[int]) -> list[list[int]]:
-        """As `Layout.groups`."""
-        number = {bit: 1 << i for i, bit in enumerate(self.registers)}
-        inner = span(number[bit] for bit in bits)
-        return [[first + step for step in inner] for first in span(n for bit, n in number.items() if bit not in bits)]
-
-    def is_writer(self, cx: Lowering) -> Operand:
-        """True in the first of the threads that hold any given row."""
-        copies = sum(1 << i for i, bit in enumerate(self.threads) if not bit)
-        return cx.b.compare("eq", U32, cx.b.and_(cx.thread, copies), 0)
 
 
 def shuffle_rows(
@@ -74,7 +50,7 @@ class Table:
     def write(self, spread: Spread, rows: Sequence[Row], when: Operand = 1) -> None:
         """Store each row, from the first of its holders."""
         b = self.cx.b
-        when = b.and_(when, spread.is_writer(self.cx), 1)
+        when = b.and_(when, self.cx.is_writer(spread), 1)
         b.touch(self.region, Use.WRITE)
         for column, dtype in enumerate(self.dtypes):
             for address, registers in self._accesses(spread, column):

@@ -8,6 +8,7 @@ from headrace.ir import OutOfResources
 from headrace.thread import Branch, Code, Loop, Region, Touch
 
 _SMALL = 1024  # bytes
+_FEW = 16  # small regions; more than these would together not be small
 
 
 @dataclass
@@ -62,13 +63,10 @@ def _lives(top: Code) -> list[_Life]:
 
 def _spaced(lives: list[_Life]) -> list[_Life]:
     """Reusing memory costs a barrier. Small regions avoid it: each outlives the next, and in a loop all the others."""
-    small = [life for life in lives if life.region.size <= _SMALL]
-    longer = {
-        life.region: _Life(life.region, life.loop[0], max(life.last, life.loop[1]))
-        if life.loop and len(small) <= 16
-        else _Life(life.region, life.first, max(life.last, following.last))
-        for life, following in zip(small, [*small[1:], *small[-1:]], strict=True)
-    }
+    small, longer = [life for life in lives if life.region.size <= _SMALL], {}
+    for life, following in zip(small, [*small[1:], *small[-1:]], strict=True):
+        first, last = life.loop if life.loop and len(small) <= _FEW else (life.first, following.last)
+        longer[life.region] = _Life(life.region, first, max(life.last, last))
     return [longer.get(life.region, life) for life in lives]
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from headrace.analysis import Guards
-from headrace.analysis.effects import ANYWHERE, Roots
-from headrace.ir.plan import Disjoint
+from headrace.analysis.effects import ANYWHERE, Roots, apart
 from headrace.lower.memory.barriers import Access, Placer, State
 from headrace.thread import Code, Instr, Region, Touch, Use
 
@@ -19,7 +18,7 @@ def place_cluster_barriers(code: Code, guards: Guards) -> None:
     """The barriers that are there already stand for the whole program, so they are widened."""
 
     def can_be_apart(first: Roots, second: Roots) -> bool:
-        return guards.assume(*sorted(Disjoint(min(a, b), max(a, b)) for a in first for b in second))
+        return guards.assume(*apart(first, second))
 
     for node in code.walk():
         if isinstance(node, Instr) and node.op == "barrier":

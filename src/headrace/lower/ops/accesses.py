@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from headrace.ir import Access, Atomic, Block, Effect, For, Op, Value, While, pointee_of
-from headrace.layout import axis_bits, log2
+from headrace.layout import Spread, axis_bits, log2
 from headrace.lower.context import Lowering
-from headrace.lower.exchange.table import Spread, Table
+from headrace.lower.exchange.table import Table
 from headrace.thread import Operand
 
 _WIDEST = 16  # bytes

@@ -97,3 +97,10 @@ def branch(cx: Lowering, op: ir.If) -> None:
 @RULES.rule(ir.Barrier)
 def barrier(cx: Lowering, op: ir.Barrier) -> None:
     cx.b.barrier()
+
+
+def check(cx: Lowering, op: ir.Assert, fail: Callable[[Operand], object]) -> None:
+    """Lower an assertion, given what builds the code that stops a thread in which a predicate holds."""
+    fail(cx.b.not_(cx.b.all_of(*cx[op.condition])))
+    if op.condition.shape and not cx.divergent:  # so that no thread goes on to the fault that the assertion foretold
+        cx.b.barrier()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from headrace import ir
-from headrace.layout import axis_bits, span
+from headrace.layout import span
+from headrace.layout.distributed import matching_bits
 from headrace.lower.context import Lowering
 from headrace.thread import Operand
 
@@ -16,12 +17,9 @@ class DotOperands:
     def __init__(self, cx: Lowering, dot: ir.Dot) -> None:
         self.cx, self.dot, self.layout = cx, dot, cx.layout(dot.result)
         self.depth = dot.a.shape[-1]
-        self._a, self._b = self._shared_bits(dot.a, -2), self._shared_bits(dot.b, -1)
-
-    def _shared_bits(self, operand: ir.Value, axis: int) -> list[tuple[int, int]]:
-        axes = [axis, 0] if len(operand.shape) == 3 else [axis]
-        shapes = self.layout.shape, operand.shape
-        return [pair for i in axes for pair in zip(*(axis_bits(shape, i) for shape in shapes), strict=True)]
+        shape, batch = self.layout.shape, range(len(dot.a.shape) - 2)
+        self._a = matching_bits(shape, dot.a.shape, [*batch, -2]).items()
+        self._b = matching_bits(shape, dot.b.shape, [*batch, -1]).items()
 
     def index_in_a(self, result: int, depth: int) -> int:
         return sum(own for bit, own in self._a if result & bit) + depth

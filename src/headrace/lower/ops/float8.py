@@ -7,10 +7,6 @@ from headrace.thread import Operand, ThreadBuilder
 from headrace.thread.floats import FORMATS, encode
 
 
-def is_fp8(dtype: DType) -> bool:
-    return dtype.is_float and dtype.bits == 8
-
-
 def to_f32(b: ThreadBuilder, byte: Operand, dtype: DType) -> Operand:
     """Not for e5m2, which has infinities, and is the high byte of an f16."""
     form, code = FORMATS[dtype], b.resize(byte, U8, 32)
@@ -20,12 +16,17 @@ def to_f32(b: ThreadBuilder, byte: Operand, dtype: DType) -> Operand:
     return b.select(is_nan, FORMATS[F32].nan, scaled)
 
 
+def largest(dtype: DType) -> int:
+    """The bits of the f32 that equals the largest finite number of this type."""
+    form = FORMATS[dtype]
+    return (form.largest << 23 - form.mantissa) + (127 - form.bias << 23)
+
+
 def narrow(b: ThreadBuilder, value: Operand, dtype: DType, toward_zero: bool) -> Operand:
     """An f32 as an 8-bit float, saturated."""
     form = FORMATS[dtype]
     dropped = 23 - form.mantissa
-    largest = (form.largest << dropped) + (127 - form.bias << 23)
-    magnitude: Operand = b.compute("min", F32, b.compute("abs", F32, value), largest)
+    magnitude: Operand = b.compute("min", F32, b.compute("abs", F32, value), largest(dtype))
     if toward_zero:
         magnitude = b.and_(magnitude, 0x8000_0000 - (1 << dropped))
     else:

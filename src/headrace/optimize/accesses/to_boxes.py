@@ -105,24 +105,34 @@ class _Finder:
             rest = self.clip(axes, bound, rest)
             conditions += bound.conditions
         rest = self.place_offsets(axes, rest, unit)
-        inner = axes[-1]
-        if len(axes) + sum(axis.unbounded for axis in axes) > 5 or inner.side < unit:
+        box = _Box(form.root, rest, axes, conditions)
+        if len(axes) + sum(axis.unbounded for axis in axes) > 5 or axes[-1].side < unit:
             raise NotAffine("a box needs rows of 16 bytes or more, and at most five axes")
-        if self.alignment[form.root][0].multiple < unit or self.multiple(inner.origin) % unit:
+        box.conditions += self.aligned(box, unit, reading=isinstance(access, ir.Load))
+        box.conditions += self.in_range(box, unit, reading=isinstance(access, ir.Load))
+        return box
+
+    def aligned(self, box: _Box, unit: int, reading: bool) -> list[Within]:
+        """The conditions under which every row starts at a multiple of 16 bytes, which is `unit` elements."""
+        *outer, inner = box.axes
+        if self.alignment[box.root][0].multiple < unit or self.multiple(inner.origin) % unit:
             raise NotAffine("its rows are not known to start at multiples of 16 bytes")
-        # The engine clips a store's rows only to the next 16 bytes.
-        aligned = [rest, *(axis.stride for axis in axes[:-1])]
-        aligned += [inner.extent] if inner.extent is not None and not isinstance(access, ir.Load) else []
-        conditions += [self.affine.multiple(length, unit) for length in aligned if self.multiple(length) % unit]
-        conditions.append(self.affine.within(rest, 0, _FARTHEST))  # a map's base must itself be in memory
-        for axis in list(axes):
+        lengths = [box.start, *(axis.stride for axis in outer)]
+        if inner.extent is not None and not reading:  # the engine clips a store's rows only to the next 16 bytes
+            lengths.append(inner.extent)
+        return [self.affine.multiple(length, unit) for length in lengths if self.multiple(length) % unit]
+
+    def in_range(self, box: _Box, unit: int, reading: bool) -> list[Within]:
+        """The conditions under which the engine takes the box's numbers, and clips only what the mask does."""
+        conditions = [self.affine.within(box.start, 0, _FARTHEST)]  # a map's base must itself be in memory
+        for axis in list(box.axes):
             if axis.unbounded:
-                conditions += self.allow_either_sign(axes, axis, unit)
+                conditions += self.allow_either_sign(box.axes, axis, unit)
                 continue
-            lowest = -_BOUNDLESS if axis.clips_below and isinstance(access, ir.Load) else 0
+            lowest = -_BOUNDLESS if axis.clips_below and reading else 0
             conditions.append(self.affine.within(axis.origin, lowest, _BOUNDLESS - axis.side))
             conditions += [] if axis.extent is None else [self.affine.within(axis.extent, 1, _BOUNDLESS)]
-        return _Box(form.root, rest, axes, conditions)
+        return conditions
 
     def allow_either_sign(self, axes: list[_Axis], axis: _Axis, unit: int) -> list[Within]:
         """Coordinates cannot be negative, but addresses wrap at 2**64. So add 2**30 to the origin, and take as much
@@ -177,7 +187,7 @@ class _Finder:
         else:
             raise NotAffine("a comparison in its mask is not a bound along one axis")
         if axis.extent is None and not lower:
-            after = rest - origin * axis.stride
+            after = rest - origin * axis.stride  # each varying term of the origin must have been in the address
             if len(after - self.fixed(after)) > len(rest - self.fixed(rest)) - len(origin - self.fixed(origin)):
                 raise NotAffine("a bound in its mask does not follow from the arguments alone")
             axis.origin, axis.extent = origin, self.fixed(limit)
@@ -237,20 +247,13 @@ def _replace(access: ir.Access, box: _Box, revisits: bool, affine: Affine, edits
     else:
         assert isinstance(access, ir.Store | ir.Atomic)
         value = _rearranged(b, access.value, in_tile, own, shape)
-        b.add(
-            ir.StoreBox(
-                base,
-                extents,
-                strides,
-                origin,
-                value,
-                "add" if access.results else None,
-                inferred=True,
-                revisits=revisits,
-                eviction=access.eviction if isinstance(access, ir.Store) else None,
-            )
-        )
-        edits.replace(access, *[access.value] * len(access.results))
+        store = ir.StoreBox(base, extents, strides, origin, value, inferred=True, revisits=revisits)
+        if isinstance(access, ir.Store):
+            b.add(store.changed(eviction=access.eviction))
+            edits.replace(access)
+        else:
+            b.add(store.changed(reduce="add"))
+            edits.replace(access, access.value)  # nothing uses the old values
 
 
 def _rearranged(b: Builder, tile: Value, old: list[_Axis], new: list[_Axis], shape: ir.Shape) -> Value:

@@ -14,11 +14,11 @@ def remove_dead_code(kernel: Kernel) -> None:
     for block in kernel.body.blocks():
         block.ops = [op for op in block.ops if op in needed]
         for op in block.ops:
-            if isinstance(op, ir.For | ir.While | ir.If):
+            if isinstance(op, ir.Control):
                 _drop_unneeded_results(op, needed)
 
 
-def _drop_unneeded_results(op: ir.For | ir.While | ir.If, needed: set[Op | Value]) -> None:
+def _drop_unneeded_results(op: ir.Control, needed: set[Op | Value]) -> None:
     count = len(op.results)
     names = [op.results, *(region.args[len(region.args) - count :] for region in op.regions if region.args)]
     kept = [i for i in range(count) if any(column[i] in needed for column in names)]

@@ -19,7 +19,7 @@ _ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
 }
-_COMMUTATIVE = ("add", "mul", "and", "or", "xor", "min", "max")
+_COMMUTATIVE = _ON_INTEGERS.keys() - {"sub"}
 
 
 def splat_of(b: Builder, value: Value) -> Value | None:
@@ -29,10 +29,6 @@ def splat_of(b: Builder, value: Value) -> Value | None:
     if isinstance(value.op, ir.Constant):
         return b.constant(value.op.value, value.dtype)
     return value.op.source if isinstance(value.op, ir.Broadcast) and not value.op.source.shape else None
-
-
-def is_splat(value: Value) -> bool:
-    return isinstance(value.op, ir.Constant) or (isinstance(value.op, ir.Broadcast) and not value.op.source.shape)
 
 
 def fold(b: Builder, op: Op) -> Value | None:
@@ -58,8 +54,7 @@ def fold(b: Builder, op: Op) -> Value | None:
             return op.source
         case ir.Cast() if (number := constant_of(op.source)) is not None and _casts_exactly(number, op):
             return b.constant(number != 0 if op.dtype is I1 else number, op.dtype, op.result.shape)
-    simple = isinstance(op, ir.Elementwise) and not isinstance(op, ir.InlineAsm | ir.Map)
-    if simple and op.result.shape and all(map(is_splat, op.operands)):
+    if ir.is_plain(op) and op.result.shape and all(map(ir.is_splat, op.operands)):
         scalar = op.clone({value: splat_of(b, value) or value for value in op.operands})
         scalar.result.type = ir.Tile((), op.result.dtype)
         return b.broadcast(b(scalar), op.result.shape)
@@ -72,6 +67,7 @@ def _is_zero_bits(value: Value | None) -> bool:
 
 
 def _casts_exactly(number: float, cast: ir.Cast) -> bool:
+    """Whether the cast is known to round nothing. Every float type holds the integers up to four."""
     if not cast.source.dtype.is_float and not cast.dtype.is_float:
         return True
     if not cast.dtype.is_float:
@@ -79,11 +75,12 @@ def _casts_exactly(number: float, cast: ir.Cast) -> bool:
     return number in range(-4, 5) or (math.isinf(number) and min(cast.source.dtype.bits, cast.dtype.bits) > 8)
 
 
-def _view(b: Builder, op: ir.Broadcast | ir.Reshape | ir.Permute) -> Value | None:
+def _view(b: Builder, op: ir.Rearrangement) -> Value | None:
     source, shape = op.source.op, op.result.shape
     if isinstance(source, ir.Constant):
         return b.constant(source.value, source.dtype, shape)
-    if op.order == tuple(range(len(shape))) if isinstance(op, ir.Permute) else op.source.shape == shape:
+    keeps_order = not isinstance(op, ir.Permute) or op.order == tuple(range(len(shape)))
+    if keeps_order and op.source.shape == shape:
         return op.source
     if isinstance(source, ir.Broadcast) and (not source.source.shape or isinstance(op, ir.Broadcast)):
         return b.broadcast(source.source, shape)
@@ -110,8 +107,9 @@ def _integers(b: Builder, op: ir.Binary) -> Value | None:
         if op.kind in ("shl", "shr") and 0 <= right < dtype.bits:
             return b.constant(left << right if op.kind == "shl" else left >> right, dtype, op.result.shape)
     neutral = {"mul": 1, "div": 1, "and": dtype.wrap(-1)} | dict.fromkeys(("add", "sub", "or", "xor", "shl", "shr"), 0)
+    absorbing = {"mul": 0, "and": 0, "or": dtype.wrap(-1)}
     if neutral.get(op.kind) == right:
         return op.left
-    if {"mul": 0, "and": 0, "or": dtype.wrap(-1)}.get(op.kind) == right:
+    if absorbing.get(op.kind) == right:
         return op.right
     return b.constant(0, dtype, op.result.shape) if op.kind == "rem" and right == 1 else None

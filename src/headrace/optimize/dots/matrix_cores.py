@@ -1,21 +1,18 @@
-"""Dots on AMD's matrix cores: which instruction runs each, and the layouts of the tiles on their way to it."""
+"""Dots on AMD's matrix cores: which instruction runs each, and in what types."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 
 from headrace import ir
-from headrace.analysis import Uses
 from headrace.ir import Builder, Dot, DType, Kernel, Op, Remarks, Value
-from headrace.layout import Fragment, Layout, axis_bits
-from headrace.layout.fragments import turning
-from headrace.optimize.dots.units import DotLayouts
+from headrace.layout import Fragment
+from headrace.optimize.dots.units import wide_sums
 from headrace.targets import Options, Target
 
 _READ_BYTES = 16  # the widest read of shared memory
-_MADE_TO_FIT = ir.ReadShared, ir.Convert
 
 
 def choose_matrix_cores(kernel: Kernel, target: Target, options: Options, warps: int, remarks: Remarks) -> None:
@@ -31,7 +28,7 @@ def choose_matrix_cores(kernel: Kernel, target: Target, options: Options, warps:
         if op.scales:
             remarks.done(op.location, "block-scaled MFMA", "the matrix cores apply the scales")
             return [b(op.changed(unit="wave", fragment=_scaled_fragment(op, target, side)))]
-        acc = b.cast(op.acc, ir.F32) if op.acc.dtype.bits == 16 else op.acc
+        acc = wide_sums(b, op)
         for left, right in _operand_choices(b, op, acc.dtype):
             tf32 = op.tf32 and left.dtype is ir.F32 and bool(target.matrix_depths("tf32", side))
             kinds = ["tf32" if tf32 else value.dtype.name for value in (left, right)]
@@ -68,15 +65,15 @@ def _comes_from_a_dot(value: Value) -> bool:
 
 
 def _operand_choices(b: Builder, dot: Dot, widest: DType) -> Iterator[tuple[Value, Value]]:
-    """The same operands in ever wider types: as the 8-bit floats that they were widened from, if so; as they are..."""
+    """The same operands in ever wider types, starting with any 8-bit floats that they were widened from."""
     left, right = (
         value.op.source if isinstance(value.op, ir.Cast) and value.op.source.dtype.is_float else value
         for value in (dot.a, dot.b)
     )
-    if all(value.dtype.is_float and value.dtype.bits == 8 for value in (left, right)) and dot.a.dtype is ir.F16:
+    if all(value.dtype.is_fp8 for value in (left, right)) and dot.a.dtype is ir.F16:
         yield left, right
     yield dot.a, dot.b
-    if dot.a.dtype.is_float and dot.a.dtype.bits == 8:
+    if dot.a.dtype.is_fp8:
         yield b.cast(dot.a, ir.F16), b.cast(dot.b, ir.F16)
     yield b.cast(dot.a, widest), b.cast(dot.b, widest)
 
@@ -97,48 +94,3 @@ def _scaled_fragment(dot: Dot, target: Target, side: int) -> Fragment:
     blocks = dot.scales[0].shape[1]
     side = side if blocks >= target.lanes // side else 32
     return Fragment(side, target.lanes // side * dot.a.shape[1] // blocks, run=16)
-
-
-def scale_layouts(dot: Dot, layouts: DotLayouts) -> Iterator[tuple[Value, Layout]]:
-    """Each group of lanes holds the scales of one block of an instruction's depth."""
-    for scale, operand, axis in zip(dot.scales, (layouts.a, layouts.b), (0, 1), strict=False):
-        assert dot.fragment is not None
-        rows, blocks = axis_bits(scale.shape, 0), axis_bits(scale.shape, 1)
-        warps = operand.moved(scale.shape, dict(zip(axis_bits(operand.shape, axis), rows, strict=True))).warps
-        yield scale, Layout(scale.shape, replace(dot.fragment, run=1).operand_lanes(rows, blocks), warps)
-
-
-def ring_layouts(
-    ops: Iterable[Op], uses: Uses, of_dot: Callable[[Dot], DotLayouts], lanes: int, warps: int
-) -> Iterator[tuple[Value, Layout]]:
-    """The layouts of the tiles that pass through rings, wherever a schedule has put their reads and writes.
-
-    An operand is read as its dot needs it. A tile whose ring is contiguous along another axis than its source is turned
-    within each thread.
-    """
-    for op in ops:
-        if isinstance(op, Dot) and op.fragment:
-            wanted = (op.a, of_dot(op).a), (op.b, of_dot(op).b)
-            yield from (wish for wish in wanted if any(isinstance(at, _MADE_TO_FIT) for at in _origins(wish[0], uses)))
-            yield from scale_layouts(op, of_dot(op))
-        elif isinstance(op, ir.WriteShared) and (buffer := ir.buffer_of(op.view)).swizzle.mixing is not None:
-            across, itemsize = buffer.swizzle.order[0], buffer.dtype.itemsize
-            for load in _origins(op.value, uses):
-                if not isinstance(load, ir.Load) or not load.vector or load.vector.axis == across:
-                    continue
-                if layout := turning(buffer.shape, itemsize, load.vector.axis, load.vector.width, across, lanes, warps):
-                    yield op.value, layout
-
-
-def _origins(value: Value, uses: Uses) -> Iterator[Op]:
-    """The ops that `value` comes from by way of loops, branches, casts and views."""
-    pending, seen = [value], {value}
-    while pending:
-        op = (value := pending.pop()).op
-        sources = uses.inflows.get(
-            value, op.operands if isinstance(op, ir.Cast | ir.Bitcast | ir.Permute | ir.Copy) else []
-        )
-        pending += [source for source in sources if source not in seen]
-        seen.update(sources)
-        if op and not sources:
-            yield op

@@ -28,13 +28,13 @@ def _separate_resets(kernel: Kernel) -> None:
     def rule(b: Builder, op: Op) -> Sequence[Value] | None:
         if isinstance(op, ir.Select) and isinstance(spread := op.condition.op, ir.Broadcast):
             if not spread.source.shape and any(_is_tensor_dot(value.op) for value in op.operands):
-                return b.branch(spread.source, [op.if_true].copy, [op.if_false].copy)
+                return b.branch(spread.source, [op.if_true], [op.if_false])
         elif isinstance(op, ir.If) and (op.then.ops or op.otherwise.ops):
             own = {inner for arm in op.regions for inner in arm.ops}
             results = list(b.add(op).results)
             for i, pair in enumerate(zip(op.then.yields, op.otherwise.yields, strict=True)):
                 if any(_is_tensor_dot(value.op) for value in pair) and own.isdisjoint(value.op for value in pair):
-                    (results[i],) = b.branch(op.condition, [pair[0]].copy, [pair[1]].copy)
+                    (results[i],) = b.branch(op.condition, [pair[0]], [pair[1]])
             return results
         return None
 

@@ -69,7 +69,7 @@ class _Spreader:
     def run(self, block: Block) -> None:
         for op in block.ops:
             self.b.location = op.location
-            if isinstance(op, ir.For | ir.While | ir.If):
+            if isinstance(op, ir.Control):
                 self.control(op)
             elif isinstance(op, ir.Promise):
                 self.promise(op)
@@ -80,7 +80,7 @@ class _Spreader:
                 for result in op.results:
                     self.complete(op, result)
 
-    def control(self, op: ir.For | ir.While | ir.If) -> None:
+    def control(self, op: ir.Control) -> None:
         """A value that is passed on in several shares becomes several."""
         passed = [(i, axis) for i, result in enumerate(op.results) for axis in self.shares.of_value.get(result, ())]
 

@@ -8,7 +8,7 @@ from headrace import ir
 from headrace.ir import Block, Effect, Kernel, Op, Value
 from headrace.layout import Layout
 from headrace.optimize.cleanup.dead import remove_dead_code
-from headrace.optimize.dots.matrix_cores import scale_layouts
+from headrace.optimize.layouts.dots import scale_layouts
 from headrace.optimize.layouts.homes import Homes, Wish
 
 
@@ -88,7 +88,7 @@ class _Assigner:
         for result in op.results:
             result.layout = layout if result.is_tensor else None
 
-    def place_control(self, op: ir.For | ir.While | ir.If) -> None:
+    def place_control(self, op: ir.Control) -> None:
         results = list(op.results)
         for i, result in enumerate(results):
             if result.is_tensor:

@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import cache
 from math import prod
+from typing import NamedTuple
 
 from headrace import ir
 from headrace.analysis import Uses
@@ -19,16 +20,24 @@ from headrace.analysis.uses import merges
 from headrace.ir import Kernel, Op, Value
 from headrace.layout import Layout, axis_bits, blocked, log2
 from headrace.layout.distributed import deal
-from headrace.optimize.dots.matrix_cores import ring_layouts
-from headrace.optimize.dots.tensor_cores import tensor_layout
-from headrace.optimize.dots.units import DotLayouts, dot_layouts
+from headrace.optimize.layouts.dots import DotLayouts, dot_layouts, ring_layouts, tensor_layout
 
 Wish = tuple[Value, Layout]
-VIEWS = (ir.Reshape, ir.Permute)
 
+_VIEW = ir.Reshape | ir.Permute
 _DEEPEST = 48  # a longer chain of cheap ops is no longer cheap
 _LINE = 128  # bytes that memory delivers to a warp at once
 _BARRIER = 24  # what a conversion's barrier costs, counted in such lines
+
+
+class _Rank(NamedTuple):
+    """How much an access cares about its layout."""
+
+    elements: int
+    contiguous: bool
+    vectorised: bool
+    width: int
+    loop_depth: int
 
 
 class Homes:
@@ -54,7 +63,7 @@ class Homes:
         return value in self._cheap
 
     def is_recomputed(self, value: Value) -> bool:
-        return value in self._cheap or (isinstance(value.op, VIEWS) and value.is_tensor)
+        return value in self._cheap or (isinstance(value.op, _VIEW) and value.is_tensor)
 
     def of(self, value: Value) -> Layout:
         """The layout in which `value` is to be had for nothing."""
@@ -80,7 +89,8 @@ class Homes:
         if home and self.suits(access, home):
             return home
         best = self._coalesced(access)
-        return _keeping_pairs(best, home) if home and data and data.dtype.bits == 8 else best
+        bytewise = ir.pointee_of(access.pointer).bits == 8 and best.vector
+        return _keeping_pairs(best, access.vector.axis, home) if home and access.vector and bytewise else best
 
     def suits(self, access: ir.Access, layout: Layout) -> bool:
         best = self._coalesced(access)
@@ -116,7 +126,7 @@ class Homes:
         for op in self._ops:
             if len(op.results) != 1 or not op.result.is_tensor:
                 continue
-            plain = isinstance(op, (ir.Elementwise, ir.Copy, *VIEWS)) and not isinstance(op, ir.InlineAsm | ir.Map)
+            plain = ir.is_plain(op) or isinstance(op, ir.Copy | _VIEW)
             if isinstance(op, ir.Constant | ir.Arange | ir.Broadcast):
                 depth[op.result] = 1 + max((depth.get(value, 0) for value in op.operands), default=0)
             elif plain and op.result not in folded:
@@ -139,22 +149,22 @@ class Homes:
         for dot in dots:
             if dot.a.is_tensor and not self.of_dot(dot).a.copies:
                 yield dot.a, self.of_dot(dot).a
-        ranked: list[tuple[tuple[int, ...], list[Wish]]] = []
-        for op in self._ops:
-            if isinstance(op, ir.Access) and op.pointer.shape and op.vector:
-                layout, data = self._coalesced(op), _data_of(op)
-                rank = (prod(layout.shape), op.vector.run > 1, layout.run(op.vector.axis) > 1, op.vector.width)
-                wishes = [(data, layout)] if data and data not in self._cheap else self.needs(op, layout)
-                ranked.append(((*rank, self._uses.loop_depth(op)), wishes))
-            elif isinstance(op, ir.ReadShared | ir.WriteShared):
-                data = op.result if isinstance(op, ir.ReadShared) else op.value
-                layout, width = self.of_buffer(data, op.view), 16 // data.dtype.itemsize
-                ranked.append(((prod(data.shape), True, True, width, -1), [(data, layout)]))
-        for _, wishes in sorted(ranked, key=lambda entry: entry[0], reverse=True):
+        for _, wishes in sorted(self._access_wishes(), key=lambda entry: entry[0], reverse=True):
             yield from wishes
         tiles = [result for op in self._ops for result in op.results if result.is_tensor and result not in self._cheap]
         for value in sorted(tiles, key=lambda value: -prod(value.shape)):
             yield value, blocked(value.shape, self._lanes, self._warps)
+
+    def _access_wishes(self) -> Iterator[tuple[_Rank, list[Wish]]]:
+        for op in self._ops:
+            if isinstance(op, ir.Access) and op.pointer.shape and (vector := op.vector):
+                layout, data, depth = self._coalesced(op), _data_of(op), self._uses.loop_depth(op)
+                rank = _Rank(prod(layout.shape), vector.run > 1, layout.run(vector.axis) > 1, vector.width, depth)
+                yield rank, [(data, layout)] if data and data not in self._cheap else self.needs(op, layout)
+            elif isinstance(op, ir.ReadShared | ir.WriteShared):
+                data = op.result if isinstance(op, ir.ReadShared) else op.value
+                rank = _Rank(prod(data.shape), True, True, 16 // data.dtype.itemsize, -1)
+                yield rank, [(data, self.of_buffer(data, op.view))]
 
     def _spread(self, first: Wish) -> None:
         queue = deque([first])
@@ -220,15 +230,13 @@ def _data_of(access: ir.Access) -> Value | None:
     return access.result if isinstance(access, ir.Load) else None
 
 
-def _keeping_pairs(layout: Layout, other: Layout) -> Layout:
-    """`layout`, changed if it can be so that two neighbouring bytes of a thread in `other` stay in one thread.
+def _keeping_pairs(layout: Layout, axis: int, other: Layout) -> Layout:
+    """`layout`, changed off its contiguous `axis` so that a thread keeps the pairs of bytes that it has in `other`.
 
     Shared memory transposes nothing smaller than 16 bits, so they would otherwise go through it one at a time.
     """
     spare = [bit for bit in layout.registers if bit not in layout.vector]
-    axes = (axis_bits(layout.shape, axis) for axis in range(len(layout.shape)))
-    contiguous = next((bits for bits in axes if layout.vector[:1] == bits[:1]), ())
-    if not (spare and other.vector and layout.vector) or other.vector[0] in (*contiguous, *layout.registers):
+    if not (spare and other.vector) or other.vector[0] in (*axis_bits(layout.shape, axis), *layout.registers):
         return layout
     threads = [bit for bit in (*layout.threads, spare[-1]) if bit != other.vector[0]]
     return deal(layout.shape, threads, 1 << len(layout.lanes), 1 << len(layout.warps))

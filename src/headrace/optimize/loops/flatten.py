@@ -63,17 +63,23 @@ def _find_nest(outer: For) -> _Nest | str:
         return "something before the inner loop writes memory or must stay in order"
     if any(own & {box.base, *box.extents, *box.strides} for box in outer.body.find(ir.BoxAccess)):
         return "a descriptor changes from tile to tile"
-    early = dict(zip(outer.carried, outer.body.yields, strict=True))
-    for _ in outer.carried:
-        for arg, successor in list(early.items()):
-            steps = needed_by(ops, [successor])
-            late = _inputs(steps, [successor]) & set(outer.carried) - set(early)
-            if late or any(op is inner or op.all_effects() for op in steps):
-                del early[arg]
+    early = _advancing_alone(outer, inner)
     front = [op for op in before if op.all_effects()] + [inner]
     if _inputs([*needed_by(before, _inputs(front)), *front]) & set(outer.carried) - set(early):
         return "the inner loop needs what the previous tile computed"
     return _Nest(outer, inner, before, after, early)
+
+
+def _advancing_alone(outer: For, inner: For) -> dict[Value, Value]:
+    """The carried values whose successors follow, by pure arithmetic, from none but their own kind."""
+    early = dict(zip(outer.carried, outer.body.yields, strict=True))
+    for _ in outer.carried:
+        for arg, successor in list(early.items()):
+            steps = needed_by(outer.body.ops, [successor])
+            late = _inputs(steps, [successor]) & set(outer.carried) - set(early)
+            if late or any(op is inner or op.all_effects() for op in steps):
+                del early[arg]
+    return early
 
 
 def _without_inner(b: Builder, nest: _Nest) -> Sequence[Value]:
@@ -154,11 +160,11 @@ class _Flattener:
             (self.cursor, last, advance),
             (self.state, another, prepare),
         ):
-            following |= zip(keys, b.branch(when, build, [now[key] for key in keys].copy), strict=True)
+            following |= zip(keys, b.branch(when, build, [now[key] for key in keys]), strict=True)
         stepped = b.binary("add", now[inner.index], inner.step)
         for arg, init, value in zip(inner.body.args, (inner.start, *inner.inits), (stepped, *worked), strict=True):
             fresh = following.get(init, init)
-            following[arg] = value if arg in restarted else b.branch(last, [fresh].copy, [value].copy)[0]
+            following[arg] = value if arg in restarted else b.branch(last, [fresh], [value])[0]
         return following
 
     def _restart_accumulators(self, values: dict[Value, Value]) -> set[Value]:

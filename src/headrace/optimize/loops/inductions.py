@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from headrace import ir
 from headrace.ir import I64, Builder, Kernel, Op, Value
-from headrace.optimize.cleanup.folding import is_splat, splat_of
+from headrace.optimize.cleanup.folding import splat_of
 
 
 def carry_offsets(kernel: Kernel) -> None:
@@ -25,10 +25,10 @@ def _increments(arg: Value, yielded: Value) -> list[ir.Offset | ir.Binary] | Non
         adds = isinstance(step, ir.Binary) and step.kind in ("add", "sub") and arg.dtype.is_integer
         if not isinstance(step, ir.Offset | ir.Binary) or not (adds or isinstance(step, ir.Offset)):
             return None
-        if isinstance(step, ir.Binary) and step.kind == "add" and is_splat(step.left):
+        if isinstance(step, ir.Binary) and step.kind == "add" and ir.is_splat(step.left):
             step.left, step.right = step.right, step.left
         yielded, amount = step.operands
-        if not is_splat(amount):
+        if not ir.is_splat(amount):
             return None
         steps.append(step)
     return steps
@@ -41,8 +41,9 @@ def _moved(b: Builder, first: Value, total: Value) -> Value:
 def _carry_offsets(b: Builder, loop: Op) -> Sequence[Value] | None:
     if not isinstance(loop, ir.For) or any(op.placement or op.partition is not None for op in loop.body.ops):
         return None
-    body, inits, firsts = loop.body, list(loop.inits), {}
-    top, tiles = Builder(like=loop), {}
+    body, inits, top = loop.body, list(loop.inits), Builder(like=loop)
+    firsts: dict[int, Value] = {}  # by position, the tiles that the loop started with
+    tiles: dict[Value, Value] = {}  # what stands for each in the body
     for i, arg in enumerate(loop.carried):
         if not arg.shape or not (steps := _increments(arg, body.yields[i])):
             continue

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
@@ -10,12 +10,11 @@ from typing import NamedTuple
 from headrace import ir
 from headrace.analysis import Uses
 from headrace.ir import Buffer, Builder, Dot, Edits, For, Kernel, Op, Placement, Remarks, Value, Vector
-from headrace.layout import Swizzle, axis_bits, bits_of, blocked, log2, span
+from headrace.layout import Swizzle, axis_bits, blocked, log2
 from headrace.layout.fragments import turning
+from headrace.layout.shared import Access, mixing_for
 from headrace.pipeline.body import through_permutes
 from headrace.targets import Options, Target
-
-_Access = tuple[int, Sequence[int]]  # the bytes that a lane accesses, and the index bits that the lanes stand for
 
 
 class Route(NamedTuple):
@@ -119,7 +118,7 @@ def _swizzle(load: ir.Load, reader: _Reader, vector: Vector, direct: bool, targe
         writer = turning(shape, itemsize, vector.axis, vector.width, depth, target.lanes, warps)
     axis = depth if writer else vector.axis
     writer = writer or blocked(shape, target.lanes, warps, axis, vector.width)
-    read: _Access = (fragment.run if axis == depth else 1) * itemsize, lanes
+    read: Access = (fragment.run if axis == depth else 1) * itemsize, lanes
     if transposed:
         run = log2(8 // itemsize)
         read = 8, (*lanes[run:4], *[bit for bit in axis_bits(shape, depth) if bit not in lanes][:run], *lanes[4:])
@@ -127,19 +126,7 @@ def _swizzle(load: ir.Load, reader: _Reader, vector: Vector, direct: bool, targe
     plain = Swizzle(order, shape[axis] * itemsize, ())
     piece = max(read[0], vector.width * itemsize if direct else 4)
     accesses = read, (min(writer.run(axis) * itemsize, 16), writer.lanes)
-    return replace(plain, mixing=_mixing(plain.plain_offsets(shape, itemsize), accesses, piece, target.bank_bytes))
-
-
-def _mixing(plain: dict[int, int], accesses: Sequence[_Access], piece: int, banks: int) -> tuple[tuple[int, int], ...]:
-    """Lanes that are served together must differ in their banks. Each bit of theirs that lies above the banks flips one
-    among them that the others do not reach. Pieces of `piece` bytes stay whole."""
-    flips: dict[int, int] = {}
-    for size, lanes in accesses:
-        served = [plain[bit] for bit in lanes[: log2(banks // max(size, 4))] if bit]
-        for high in (offset for offset in served if offset >= banks and offset not in flips):
-            reached = span(flips.get(offset, offset % banks) for offset in served)
-            flips[high] = next((low for low in bits_of(banks - piece) if low not in reached), 0)
-    return tuple(sorted((high, low) for high, low in flips.items() if low))
+    return replace(plain, mixing=mixing_for(plain.plain_offsets(shape, itemsize), accesses, piece, target.bank_bytes))
 
 
 def build_rings(kernel: Kernel, loop: For, rings: list[StreamRing], remarks: Remarks) -> None:

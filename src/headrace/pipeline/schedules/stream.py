@@ -76,8 +76,9 @@ def stream_loops(
 
 def _check_prefetches(kernel: Kernel, options: Options) -> None:
     innermost = [loop for loop in kernel.find(For) if not loop.body.find(For) and loop.num_stages not in (0, 1)]
-    depths = [(loop.num_stages, loop.location) if loop.num_stages else None for loop in innermost] or [None]
-    for stages, location in (depth or (max(options.num_stages, 1), kernel.location) for depth in depths):
+    default = max(options.num_stages, 1), kernel.location
+    depths = [(loop.num_stages, loop.location) if loop.num_stages else default for loop in innermost]
+    for stages, location in depths or [default]:
         for name in ("global_prefetch", "local_prefetch"):
             if not 0 <= (value := getattr(options, name)) < stages:
                 raise CompileError(f"{name} is {value}, but num_stages={stages} allows only [0, {stages})", location)

@@ -49,7 +49,7 @@ class _Updater:
         self.ordering = "relaxed"
         dtype, target = self.dtype, cx.target
         moves = op.kind in ("exchange", "cas")
-        if dtype.is_float and dtype.bits == 8 and not moves:
+        if dtype.is_fp8 and not moves:
             raise CompileError(f"there is no atomic {op.kind} on {dtype}", op.location, "accumulate in a wider type")
         if dtype.bits == 16 and op.kind == "add":
             self.is_native = dtype is F16 or (dtype is BF16 and target.bf16_arithmetic)

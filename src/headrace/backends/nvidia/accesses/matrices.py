@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from headrace.backends.nvidia.accesses.memory import braced_operands
-from headrace.layout import Bits, Layout
+from headrace.layout import Bits, Layout, padded
 from headrace.layout.matrices import matrix_for
-from headrace.lower.context import Lowering, Offsets
+from headrace.lower.context import Lowering, Offsets, in_order
 from headrace.lower.exchange.shared import addresses, contiguous_bits
 from headrace.thread import Kind, Operand
 from headrace.thread.integers import split
@@ -28,7 +28,7 @@ def _moves(cx: Lowering, base: Operand, offsets: Offsets, layout: Layout, bits: 
     matrices = tuple(bit for bit in order if bit not in matrix.word)[:2]
     qualifiers = f"sync.aligned.m8n8.x{1 << len(matrices)}{'.trans' * matrix.transposed}.shared.b16"
     groups = layout.groups((*matrix.word, *matrices))
-    rows = (*matrix.rows, *(*matrices, 0, 0)[:2], *layout.warps)  # each lane gives the address of one row
+    rows = (*matrix.rows, *padded(matrices, 2), *layout.warps)  # each lane gives the address of one row
     starts = addresses(cx, base, offsets, layout, groups, rows, 16)
     return [_Move(qualifiers, group, start) for group, start in zip(groups, starts, strict=True)]
 
@@ -42,7 +42,7 @@ def load_matrices(
         text = f"ldmatrix.{qualifiers} {braced_operands(0, count)}, [${count}+{offset}];"
         words = cx.b.asm(text, [start], [32] * count, kind=Kind.READ)
         found.update(zip(registers, cx.b.repack(words, 32, bits), strict=True))
-    return [found[register] for register in range(len(found))] or None
+    return in_order(found) or None
 
 
 def store_matrices(

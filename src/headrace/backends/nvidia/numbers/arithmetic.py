@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 
-from headrace.backends.nvidia import inline_asm
 from headrace.backends.nvidia.numbers import casts, libdevice
 from headrace.backends.nvidia.numbers.packing import Pair, by_pairs, instruction, is_packed, origin, permute_bytes
 from headrace.backends.nvidia.text.spelling import as_bf16_fma, float_opcode, type_name
-from headrace.ir import BF16, F16, F32, F64, I32, U32, Binary, Compare, DType, Fma, Reduce, Select, Unary
+from headrace.ir import BF16, F16, F32, F64, U32, Binary, Compare, DType, Fma, Select, Unary
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.exchange.reduce import Reduction
-from headrace.lower.exchange.table import Row
 from headrace.lower.ops import elementwise, float8
-from headrace.thread import Kind, Operand, ThreadBuilder
+from headrace.thread import Operand, ThreadBuilder
 from headrace.thread.floats import encode
 
-RULES = Rules(casts.RULES | inline_asm.RULES | libdevice.RULES)
+RULES = Rules()
 
 _ON_BYTES = ("and", "or", "xor", "shl", "shr", "add", "sub")
 _IN_LIBDEVICE = {
@@ -80,7 +77,7 @@ def unary(cx: Lowering, op: Unary) -> None:
         elementwise.each(cx, op, lambda value: _exp(cx.b, value))
     elif dtype in (F16, BF16):
         _on_halves(cx, op, op.kind)
-    elif float8.is_fp8(dtype):
+    elif dtype.is_fp8:
         elementwise.each(cx, op, lambda value: float8.magnitude(b, value, dtype))
     else:
         elementwise.unary(cx, op)
@@ -137,40 +134,7 @@ def compare(cx: Lowering, op: Compare) -> None:
         widened = [casts.Caster(cx.b, cx.target).convert(pair, op.left.dtype, F16) for pair in pairs]
         return [cx.b.compare(op.predicate, F16, left, right) for left, right in zip(*widened, strict=True)]
 
-    if float8.is_fp8(op.left.dtype):
+    if op.left.dtype.is_fp8:
         by_pairs(cx, op, as_f16)
     else:
         elementwise.compare(cx, op)
-
-
-class _Reduction(Reduction):
-    """`redux.sync` folds a 32-bit integer over a warp in about the time of one shuffle."""
-
-    def fold_warp(self) -> list[Row] | None:
-        kind, dtype = self.kind or "", self.dtypes[0]
-        if dtype.is_integer and dtype.bits == 32 and kind in ("add", "min", "max", "and", "or", "xor"):
-            suffix = "b32" if kind in ("and", "or", "xor") else type_name(dtype)
-            return [[self._redux(f"{kind}.{suffix}", value)] for (value,) in self.rows]
-        if dtype is F32 and kind.startswith(("min", "max")) and len(self.rows) <= 2:  # more can share their shuffles
-            return [[self._extreme(kind, value)] for (value,) in self.rows]
-        return None
-
-    def _extreme(self, kind: str, value: Operand) -> Operand:
-        """Floats are ordered as signed integers once the negative ones have their other bits flipped. The least and
-        the greatest integer both stand for a NaN, so a NaN can be made to lose or to win."""
-        b = self.cx.b
-
-        def flip(word: Operand) -> Operand:
-            return b.xor(word, b.and_(b.shr(word, 31, I32), 0x7FFF_FFFF))
-
-        nan = 0x8000_0000 if kind in ("max", "min_nan") else 0x7FFF_FFFF
-        return flip(self._redux(f"{kind[:3]}.s32", b.select(b.compare("ne", F32, value, value), nan, flip(value))))
-
-    def _redux(self, operation: str, value: Operand) -> Operand:
-        b = self.cx.b
-        return b.asm(f"redux.sync.{operation} $0, $1, 0xffffffff;", [b.register(value, 32)], [32], kind=Kind.READ)[0]
-
-
-@RULES.rule(Reduce)
-def reduce(cx: Lowering, op: Reduce) -> None:
-    _Reduction(cx, op).lower()

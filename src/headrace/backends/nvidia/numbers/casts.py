@@ -38,9 +38,9 @@ class Caster:
         b = self.b
         if source is dtype:
             return pair
-        if float8.is_fp8(source):
+        if source.is_fp8:
             return self.convert(b.halves(self._fp8_to_f16(pair, source), 16), F16, dtype, toward_zero)
-        if float8.is_fp8(dtype):
+        if dtype.is_fp8:
             return self._to_fp8(pair, source, dtype, toward_zero)
         if source is BF16 and dtype.bits > 1:
             return self.convert([self._bf16_to_f32(value) for value in pair], F32, dtype, toward_zero)
@@ -75,12 +75,8 @@ class Caster:
         if dtype is F16:
             biased = permute_bytes(b, word, encode(1024, F16), (low, 5, high, 5))
             return b.halves(instruction(b, "sub.rn.f16x2", (biased, encode(1024 + bias, F16) * 0x1_0001)), 16)
-        floats = [
-            b.compute(
-                "sub", F32, permute_bytes(b, word, encode(2**23, F32), (byte, 5, 6, 7)), encode(2**23 + bias, F32)
-            )
-            for byte in (low, high)
-        ]
+        raised = (permute_bytes(b, word, encode(2**23, F32), (byte, 5, 6, 7)) for byte in (low, high))
+        floats = [b.compute("sub", F32, value, encode(2**23 + bias, F32)) for value in raised]
         return floats if dtype is F32 else b.halves(permute_bytes(b, floats[0], floats[1], (2, 3, 6, 7)), 16)
 
     def _fp8_to_f16(self, pair: Pair, source: DType) -> Operand:

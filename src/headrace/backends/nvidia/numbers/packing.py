@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from headrace.ir import U16, Op
 from headrace.layout import Layout
-from headrace.lower.context import Lowering
+from headrace.lower.context import Lowering, in_order
 from headrace.thread import Code, Instr, Kind, Operand, ThreadBuilder
 from headrace.thread.dead import remove_dead_code
 
@@ -24,7 +24,7 @@ def by_pairs(cx: Lowering, op: Op, compute: Callable[..., Pair]) -> None:
     tiles, computed = [cx[value] for value in op.operands], dict[int, Operand]()
     for low, high in neighbours(cx.layout(op.result)):
         computed[high], computed[low] = reversed(compute(*((tile[low], tile[high]) for tile in tiles)))
-    cx[op.result] = [computed[register] for register in range(len(computed))]
+    cx[op.result] = in_order(computed)
 
 
 def origin(value: Operand) -> tuple[Operand, int | None]:

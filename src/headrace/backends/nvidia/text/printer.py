@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from headrace.backends.names import identifier, quoted
 from headrace.backends.nvidia.text.registers import PREFIXES, Registers, is_asynchronous
 from headrace.backends.nvidia.text.spelling import spell
 from headrace.ir import Location, dtype_named
@@ -13,6 +14,7 @@ from headrace.ir.plan import LaunchPlan
 from headrace.targets import Options, Target
 from headrace.thread import Branch, Code, Instr, Loop, Operand, Reg
 
+_RESERVED = r"|[_0-9].?|\d.*|smem|scratch|(param|map|grid)_\d+|vprintf|__assertfail|__nv_.*|WARP_SZ"
 _DRAIN = "wgmma.wait_group.sync.aligned 0;"
 _FENCES = {None: "", "shared": "fence.proxy.async.shared::cta;\n\t", "global": "fence.proxy.async;\n\t"}
 _SCRATCH = """{{
@@ -26,11 +28,8 @@ _SCRATCH = """{{
 
 def entry_name(name: str) -> str:
     """`name` as a PTX identifier that nothing else in the module has."""
-    plain = re.sub(r"[^A-Za-z0-9_]", lambda found: f"_u{ord(found[0]):x}", name)
-    reserved = re.fullmatch(
-        r"[_0-9].?|\d.*|smem|scratch|(param|map|grid)_\d+|vprintf|__assertfail|__nv_.*|WARP_SZ", plain
-    )
-    return f"kernel_{plain}" if reserved or not plain else plain
+    plain = identifier(name)
+    return f"kernel_{plain}" if re.fullmatch(_RESERVED, plain) else plain
 
 
 def print_module(code: Code, plan: LaunchPlan, target: Target, options: Options, declarations: Iterable[str]) -> str:
@@ -45,7 +44,7 @@ def print_module(code: Code, plan: LaunchPlan, target: Target, options: Options,
         ".version 8.7",
         f".target {target.assembler_name}",
         ".address_size 64",
-        *(f'.file {number} "{_quoted(file)}"' for file, number in printer.files.items()),
+        *(f".file {number} {quoted(file, '03o')}" for file, number in printer.files.items()),
         ".extern .shared .align 1024 .b8 smem[];",
         *declarations,
         f".visible .entry {plan.entry}(" + ",".join(f"\n\t{param}" for param in params) + "\n)",
@@ -59,12 +58,6 @@ def print_module(code: Code, plan: LaunchPlan, target: Target, options: Options,
         "}",
     ]
     return "\n".join(lines) + "\n"
-
-
-def _quoted(text: str) -> str:
-    """`text` for the inside of a string, where only plain ASCII may stand for itself."""
-    data = text.encode(errors="replace")
-    return "".join(chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}" for byte in data)
 
 
 @lru_cache(maxsize=4096)

@@ -14,13 +14,13 @@ from collections.abc import Callable
 from headrace.ir import BF16, F16, F32, F64, I1, I16, U16, U32, U64, DType, InvalidIR, integer
 from headrace.targets import Target
 from headrace.thread import Instr, Operand, Reg
+from headrace.thread.code import COMPARISONS
 from headrace.thread.floats import encode
 from headrace.thread.integers import ones
 
 _Source = Operand | str
 """A string is a temporary register."""
 
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _BITWISE = ("and", "or", "xor")
 
 _INTEGER = {"mul": "mul.lo", "mulhi": "mul.hi", "mulhi_signed": "mul.hi", "mul_wide": "mul.wide"}
@@ -91,7 +91,7 @@ class _Speller:
             self.pack_bytes() if dtype.bits == 8 else self.pack()
         elif op == "cast":
             self.cast(self.result, self.args[0], self.instr.detail[0], dtype, self.instr.detail[1])
-        elif op in _COMPARISONS:
+        elif op in COMPARISONS:
             self.compare()
         elif op in ("shl", "shr"):
             self.shift()
@@ -153,7 +153,7 @@ class _Speller:
 
     def compare(self) -> None:
         dtype = self.dtype
-        if dtype.is_float and dtype.bits == 8:
+        if dtype.is_fp8:
             raise self.unknown()
         wide = F32 if dtype is BF16 and not self.target.bf16_arithmetic else _at_least_16_bits(dtype)
         predicate = "neu" if self.op == "ne" and dtype.is_float else self.op
@@ -216,7 +216,7 @@ class _Speller:
             raise self.unknown()
 
     def cast(self, result: str, value: _Source, source: DType, dtype: DType, toward_zero: bool = False) -> None:
-        if any(end.is_float and end.bits == 8 for end in (source, dtype)):
+        if any(end.is_fp8 for end in (source, dtype)):
             raise self.unknown()
         if source is I1:
             self.put(f"selp.b{dtype.bits}", result, str(encode(1.0, dtype)), "0", self.bits(value))

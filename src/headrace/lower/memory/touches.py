@@ -1,0 +1,43 @@
+"""Announcing accesses to global memory, so that a program's threads see them in the order of its source."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from headrace import ir
+from headrace.analysis import Effects
+from headrace.analysis.effects import ANYWHERE, transposed_loads
+from headrace.ir import Effect, Kernel, Op
+from headrace.lower.context import Lowering
+from headrace.lower.memory.barriers import PerTrip
+from headrace.thread import Region, Use
+
+
+class GlobalTouches:
+    """Called before the rule of each op."""
+
+    def __init__(self, cx: Lowering, kernel: Kernel, in_cluster: bool) -> None:
+        self.cx, self.effects = cx, Effects(kernel)
+        # Another block must not overwrite what this one's copies are reading, up to the time that it waits for them.
+        copies = [op for op in kernel.body.walk() if isinstance(op, ir.CopyAsync | ir.CopyBoxIn)] if in_cluster else []
+        self.copied = frozenset(root for op in copies for root in self.effects.touched(op))
+        self.transposed = transposed_loads(kernel)
+        self.region = cache(lambda roots: Region(0, 1, "global memory", roots=roots))
+
+    def __call__(self, op: Op) -> None:
+        b = self.cx.b
+        if isinstance(op, ir.CopyBoxIn | ir.CopyBoxOut):
+            use = Use.ENGINE_READ if isinstance(op, ir.CopyBoxIn) else Use.ENGINE_WRITE
+            b.touch(self.region(self.effects.touched(op)), use)
+        elif isinstance(op, ir.WaitCopies | ir.WaitSignal) and self.copied:
+            b.touch(self.region(self.copied), Use.READ_DONE)
+        elif isinstance(op, ir.WaitStores) and op.written:
+            b.touch(self.region(frozenset([ANYWHERE])), Use.ENGINE_DONE)
+        elif isinstance(op, ir.Access) and not isinstance(op, ir.Prefetch) and not self.cx.divergent:
+            region, layout = self.region(self.effects.touched(op)), self.cx.layout(op.pointer)
+            if not op.effects & Effect.WRITES:
+                b.touch(region, Use.READ, None if layout.copies or op in self.transposed else PerTrip(op.pointer))
+            elif isinstance(op, ir.Atomic) and op.kind not in ("exchange", "cas") and not self.cx.is_used(op.result):
+                b.touch(region, Use.WRITE, op.kind)  # those of one kind may happen in any order
+            else:
+                b.touch(region, Use.WRITE, PerTrip(op.pointer))
