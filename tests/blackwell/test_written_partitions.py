@@ -137,3 +137,10 @@ def test_loads_run_as_far_ahead_as_num_stages_or_their_readers_stage_asks(optimi
 def test_partitions_that_the_hardware_cannot_have_are_refused(optimised, changes, fault):
     with pytest.raises(ir.HeadraceError, match=fault):
         optimised(written(**changes), "..split")
+
+
+def test_more_partitions_than_a_block_has_warps_for_are_refused(optimised):
+    stores = "".join(f"  store %ct, %sum in partition {number}\n" for number in range(4, 9))
+
+    with pytest.raises(ir.HeadraceError, match="too few for 9 partitions"):
+        optimised(written().removesuffix("}") + stores + "}", "..split")

@@ -19,6 +19,7 @@ from headrace.pipeline.rings.operands import DotOperand, operands_by_tile
 from headrace.pipeline.teams.partitions import DEFAULT, stage_of
 
 WARPGROUP = 4  # warps
+_MOST_WARPS = 32
 
 
 @dataclass
@@ -58,6 +59,8 @@ class Division:
                 self.team[op] = DEFAULT
         self._needs = {team: self._needs_of(team) for team in sorted({DEFAULT, *self.team.values()})}
         self.warps = {team: warps if team == DEFAULT else self._warps_of(team) for team in self._needs}
+        if warps + WARPGROUP * (len(self.warps) - 1) > _MOST_WARPS:
+            raise ir.InvalidIR(f"a block has {_MOST_WARPS} warps, too few for {len(self.warps)} partitions")
 
     def crossings(self) -> list[list[Crossing]]:
         """In groups that can travel together: loads of one block that the same ops need first and last."""
