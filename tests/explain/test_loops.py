@@ -1,6 +1,7 @@
 """Every loop that loads tiles says whether it is pipelined, for each reason that the manual lists."""
 
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from snippets import define
 
 import headrace as triton
 
+ROOT = Path(__file__).parents[2]
 KERNEL = """
 @jit
 def kernel(a, b, out, n, B: tl.constexpr):
@@ -59,3 +61,13 @@ def test_a_flattened_nest_has_one_verdict(monkeypatch):
     monkeypatch.setenv("HEADRACE_TARGET", "sm_80")
     (verdict,), _ = verdicts(f"for j in tl.range(n, flatten=True):\n  for i in range(n):\n    {STEP}")
     assert (verdict.line.number, verdict.outcome) == (6, "done")
+
+
+def test_consumers_that_take_programs_in_turn_are_drawn_as_one(monkeypatch):
+    SM90.select(monkeypatch)
+    matmul = define((ROOT / "examples/matmul.py").read_text().partition("\nM, N, K =")[0])["matmul"]
+    arrays = [np.zeros(16, np.float16) for _ in range(3)]
+    kernel = matmul.warmup(*arrays, 4096, 4096, 4096, 128, 128, 64, grid=(32, 32), num_stages=4)
+    (pipeline,) = kernel.explain()._reports[0].pipelines
+    assert "alternation" in [remark.topic for remark in kernel.remarks]
+    assert [step.team for step in pipeline.steps if step.kind == "dot"] == ["warps 0-3 or 4-7"]

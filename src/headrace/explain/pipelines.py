@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
@@ -31,8 +31,11 @@ class _Part:
             yield from ((each, op.placement.stage if op.placement else 0) for each in (op, *nested))
 
 
-def pipelines_in(scheduled: ir.Kernel, finished: ir.Kernel, target: Target) -> tuple[Pipeline, ...]:
-    """The innermost loops in which anything overlaps. Waits for dots are placed last, so they come from `finished`."""
+def pipelines_in(scheduled: ir.Kernel, finished: ir.Kernel, target: Target, alternating: bool) -> tuple[Pipeline, ...]:
+    """The innermost loops in which anything overlaps. Waits for dots are placed last, so they come from `finished`.
+
+    If `alternating`, teams that run the same code take programs in turn.
+    """
     parts: dict[ir.Location | None, list[_Part]] = defaultdict(list)
     bodies = {_warps_of(team): team.body for team in scheduled.find(ir.Team)} or {"all warps": scheduled.body}
     for name, body in bodies.items():
@@ -45,7 +48,17 @@ def pipelines_in(scheduled: ir.Kernel, finished: ir.Kernel, target: Target) -> t
         if (waits := [wait.pending for wait in loop.body.find(ir.WaitDots)])
     }
     found = (_pipeline(at, copies, pending.get(at, []), target) for at, copies in parts.items())
-    return tuple(pipeline for pipeline in found if pipeline.steps and pipeline.stages > 1)
+    drawn = [pipeline for pipeline in found if pipeline.steps and pipeline.stages > 1]
+    return tuple(map(_in_turn, drawn) if alternating else drawn)
+
+
+def _in_turn(pipeline: Pipeline) -> Pipeline:
+    """An iteration belongs to just one of the teams that alternate, so they are drawn as one."""
+    alike: dict[tuple[Step, ...], list[str]] = defaultdict(list)
+    for team, steps in groupby(pipeline.steps, lambda step: step.team):
+        alike[tuple(replace(step, team="") for step in steps)].append(team)
+    names = {steps: " or ".join(teams).replace("or warps", "or") for steps, teams in alike.items()}
+    return replace(pipeline, steps=tuple(replace(step, team=name) for steps, name in names.items() for step in steps))
 
 
 def _warps_of(team: ir.Team) -> str:

@@ -20,7 +20,7 @@ def registers(kernel: ir.Kernel, target: Target, binary: Binary | None) -> Resou
     tiles = max((_fullest(body) for body in [team.body for team in teams] or [kernel.body]), key=_total)
     used, remarks = binary.registers if binary else None, []
     if traded := [team.registers for team in teams if team.registers]:
-        used, remarks = max(traded), [f"the teams have {' and '.join(map(str, traded))} a thread"]
+        used, remarks = max(traded), [f"team by team: {', '.join(map(str, traded))}"]
     return Resource("registers", "a thread", used, target.thread_registers, tiles, tuple(remarks), estimated=True)
 
 

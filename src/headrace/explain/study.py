@@ -47,7 +47,8 @@ def study(
     compiled = compile_kernel(kernel, target, options, refused, watch)
     (scheduled, job), plan, top = seen[-1], compiled.plan, Line.of(kernel.location)
     assert job.lowered is not None
-    pipelines = pipelines_in(scheduled, job.kernel, target)
+    alternating = any((remark.outcome, remark.topic) == ("done", "alternation") for remark in compiled.remarks)
+    pipelines = pipelines_in(scheduled, job.kernel, target, alternating)
     found = [
         *notes.instructions(job.kernel, target),
         *notes.decisions((*compiled.remarks, *remarks), job.kernel),

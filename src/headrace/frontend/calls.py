@@ -11,8 +11,8 @@ from typing import Any
 
 from headrace import ir
 from headrace import language as tl
+from headrace.frontend.dependencies import is_ours
 from headrace.frontend.python_builtins import MEANINGS, BoundMethod
-from headrace.frontend.reach import is_ours
 from headrace.frontend.source import JitSource
 from headrace.frontend.statements import Frame
 from headrace.ir import CompileError

@@ -13,7 +13,7 @@ from headrace import knobs
 from headrace import language as tl
 from headrace.frontend import python_builtins
 from headrace.frontend.branches import Branch
-from headrace.frontend.reach import is_ours, nonlocals_of
+from headrace.frontend.dependencies import is_ours, nonlocals_of
 from headrace.frontend.source import JitSource, Source
 from headrace.frontend.values import Lost, Scope, at_run_time
 from headrace.ir import CompileError, Location

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from headrace.frontend.dependencies import Dependencies, Outer, Tracked, digest_of, nonlocals_of
 from headrace.frontend.parameters import KernelParam
-from headrace.frontend.reach import Outer, Reach, Tracked, nonlocals_of
 from headrace.ir import CompileError, Location
 from headrace.language._constants import _unwrap_if_constexpr, constexpr
 
@@ -104,23 +104,23 @@ class Source(Tracked):
         """A hash of the text of this function and of all that it can call, and of the constants that they use."""
         with self._hash_lock:
             if self.hash is None:
-                reach = self._reach()
-                self.used_global_vals, self.hash = reach.constants, reach.digest()
+                found = self._dependencies()
+                self.used_global_vals, self.hash = found.constants, found.digest()
             return self.hash
 
     def _current_key(self, constants: object = None) -> str:
         """Like `cache_key`, but made afresh, and also of the functions and classes that `constants` lead to."""
-        return self._reach().add(constants).digest()
+        return self._dependencies().add(constants).digest()
 
-    def _reach(self) -> Reach:
-        return Reach(str(self.__globals__.get("__name__")).partition(".")[0]).add(self)
+    def _dependencies(self) -> Dependencies:
+        return Dependencies(str(self.__globals__.get("__name__")).partition(".")[0]).add(self)
 
     def _globals_changed(self) -> str:
         """The name of a global constant that has changed since `cache_key` was made, or "". Every launch asks."""
         if self.used_global_vals:
             for (name, home), (old, scope) in self.used_global_vals.items():
                 if (new := scope.get(name, _UNBOUND)) is not old:
-                    if Reach("").add(old).digest() != Reach("").add(new).digest():
+                    if digest_of(old) != digest_of(new):
                         return name
                     self.used_global_vals[name, home] = new, scope
         return ""

@@ -12,7 +12,7 @@ from typing import Any
 
 from headrace import ir
 from headrace.frontend import Source
-from headrace.frontend.reach import is_ours
+from headrace.frontend.dependencies import is_ours
 from headrace.language import constexpr
 from headrace.language import dtype as language_dtype
 from headrace.language._constants import tuple_like

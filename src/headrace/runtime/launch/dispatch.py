@@ -17,7 +17,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace import ir, knobs
 from headrace.runtime.arguments.arrays import is_torch_tensor
@@ -76,12 +76,11 @@ class Dispatcher(dict[tuple[type, ...], Launcher]):
 
     def __missing__(self, classes: tuple[type, ...]) -> Launcher:
         names = [f"a{i}" for i in range(len(classes))]
-        steps: list[str] = []
-        slots: list[str] = []
+        recipes = [_recipe(i, kind, self._parameters[i]) for i, kind in enumerate(classes)]
+        steps = [statement for recipe in recipes for statement in recipe.statements]
+        slots = [slot for recipe in recipes for slot in recipe.slots]
         keys = [str(id(classes))]  # the generated function keeps the tuple alive
-        for i, kind in enumerate(classes):
-            step, key, slot = _recipe(i, kind, self._parameters[i])
-            steps, keys, slots = steps + step, keys + key, slots + slot
+        keys += [part for recipe in recipes for part in recipe.key]
         named = ", ".join(f"{parameter.name!r}: a{i}" for i, parameter in enumerate(self._parameters))
         body = [
             f"try: {'; '.join(steps) or 'pass'}",
@@ -126,18 +125,28 @@ class Dispatcher(dict[tuple[type, ...], Launcher]):
         return (*key, *value.block_shape), (base, address, *shape, *strides[:-1])
 
 
-def _recipe(i: int, kind: type, parameter: Parameter) -> tuple[list[str], list[str], list[str]]:
-    """For argument `i`: the statements to run, its parts of the key, and its slots."""
-    a, declared = f"a{i}", parameter.declared
+class _Recipe(NamedTuple):
+    """What the generated function does with one argument."""
+
+    statements: Sequence[str] = ()
+    key: Sequence[str] = ()
+    slots: Sequence[str] = ()
+
+
+def _recipe(i: int, kind: type, parameter: Parameter) -> _Recipe:
+    a, declared, low_bits = f"a{i}", parameter.declared, DIVISOR - 1
     if kind is type(None):
-        return [], [], []
+        return _Recipe()
     if declared == CONSTANT:
-        return [], [a if kind in (int, bool, str) else f"spell({a})"], []
+        return _Recipe(key=[a if kind in (int, bool, str) else f"spell({a})"])
     if is_torch_tensor(kind):
-        key = [f"{a}.dtype", f"{a}.get_device()", f"not p{i} & {DIVISOR - 1}"]
-        return [f"p{i} = {a}.data_ptr()"], key, [a, f"p{i}"]
-    if kind in (int, bool, float) and not (isinstance(declared, ir.DType) and declared.pointee):
-        narrow = f"(1 if {a} == 1 else 2 if {a} & {DIVISOR - 1} else 3) if -0x80000000 <= {a} <= 0x7FFFFFFF"
-        return [], [f"{narrow} else (not {a} & {DIVISOR - 1}, {a} >> 63)"] * (kind is int), [a]
+        key = [f"{a}.dtype", f"{a}.get_device()", f"not p{i} & {low_bits}"]
+        return _Recipe([f"p{i} = {a}.data_ptr()"], key, [a, f"p{i}"])
+    is_address = isinstance(declared, ir.DType) and declared.pointee
+    if kind in (bool, float) and not is_address:
+        return _Recipe(slots=[a])
+    if kind is int and not is_address:
+        narrow, wide = f"(1 if {a} == 1 else 2 if {a} & {low_bits} else 3)", f"(not {a} & {low_bits}, {a} >> 63)"
+        return _Recipe(key=[f"{narrow} if -0x80000000 <= {a} <= 0x7FFFFFFF else {wide}"], slots=[a])
     helper = "descriptor" if kind is TensorDescriptor else "general"
-    return [f"k{i}, s{i} = {helper}({i}, {a})"], [f"k{i}"], [f"*s{i}"]
+    return _Recipe([f"k{i}, s{i} = {helper}({i}, {a})"], [f"k{i}"], [f"*s{i}"])

@@ -30,6 +30,14 @@ Launcher = Callable[..., Any]
 """Takes a grid, a stream or None, and the slots of a `Binding`."""
 
 _GRID_LIMITS = (1 << 31) - 1, 65535, 65535
+_UNPACK_GRID = (
+    "match grid:",
+    "    case (x,): y = z = 1",
+    "    case (x, y): z = 1",
+    "    case (x, y, z): pass",
+    "    case _: x, y, z = checked_grid(name, grid)",
+    "if not (x and y and z): return result",
+)
 
 
 @dataclass(frozen=True)
@@ -67,14 +75,7 @@ def generate(
     values, arrays = [f"p{i}" for i in indices], [f"array{i}" for i in pointers]
     scope: dict[str, Any] = {"name": name, "result": result, "reach": reach, "checked_grid": checked_grid}
     scope["current_stream"] = engine.current_stream
-    body = [
-        "match grid:",
-        "    case (x,): y = z = 1",
-        "    case (x, y): z = 1",
-        "    case (x, y, z): pass",
-        "    case _: x, y, z = checked_grid(name, grid)",
-        "if not (x and y and z): return result",
-    ]
+    body = list(_UNPACK_GRID)
     for i, tensor_map in enumerate(plan.tensor_maps):
         maps = scope[f"maps{i}"] = EncodedMaps(name, tensor_map, engine.encode_tensor_map, Addressable() in plan.guards)
         body.append(f"map{i} = maps{i}[{_key(maps)}]")
@@ -83,13 +84,7 @@ def generate(
         body += _guard_lines(plan, pointers, variant, scope)
         body.append(f"if False in held: return variants[held](grid, stream, {', '.join(slots)})")
     body.append(f"if stream is None: stream = current_stream({engine.place})")
-    blocks = ["x", "y", "z"]
-    if plan.resident:
-        most = max(plan.resident * engine.multiprocessors // plan.cluster, 1)
-        body.append(f"if (programs := x * y * z) > {most:d}: programs = {most:d}")
-        blocks = ["programs", "1", "1"]
-    if plan.cluster > 1:
-        blocks[0] += f" * {plan.cluster:d}"
+    blocks = _blocks(engine, body)
     if plan.scratch_bytes:
         size = f"int({' * '.join(blocks)}) * {plan.scratch_bytes:d}"
         body.append(f"checked_grid(name, grid); spare, address = allocate(name, {size}, stream, {engine.place})")
@@ -97,6 +92,18 @@ def generate(
     submission = engine.submit(blocks, values + ["x", "y", "z"] * bool(plan.resident), arrays)
     body += [*submission.lines, "return result"]
     return define(name, ["grid", "stream", *slots], body, {**scope, **submission.scope})
+
+
+def _blocks(engine: Engine, body: list[str]) -> list[str]:
+    """Expressions for the grid of blocks. Adds to `body` what they need."""
+    plan, blocks = engine.plan, ["x", "y", "z"]
+    if plan.resident:
+        most = max(plan.resident * engine.multiprocessors // plan.cluster, 1)
+        body.append(f"if (programs := x * y * z) > {most:d}: programs = {most:d}")
+        blocks = ["programs", "1", "1"]
+    if plan.cluster > 1:
+        blocks[0] += f" * {plan.cluster:d}"
+    return blocks
 
 
 def _guard_lines(

@@ -42,7 +42,7 @@ class Tracked:
         raise NotImplementedError
 
 
-class Reach:
+class Dependencies:
     """Facts about some values and all that they lead to. Of other people's libraries, only what is named counts."""
 
     def __init__(self, package: str) -> None:
@@ -55,7 +55,7 @@ class Reach:
     def digest(self) -> str:
         return hashlib.sha256("\0".join(self._found).encode(errors="backslashreplace")).hexdigest()
 
-    def add(self, *values: Any) -> Reach:
+    def add(self, *values: Any) -> Dependencies:
         for value in values:
             if value is None or type(value) in (int, bool, float, str, bytes) or isinstance(value, dtype):
                 self._found.append(repr(value))
@@ -140,6 +140,10 @@ class Reach:
         if package in sys.stdlib_module_names:
             return False
         return not (getattr(sys.modules.get(package), "__file__", None) or "").startswith(_library_folders())
+
+
+def digest_of(value: object) -> str:
+    return Dependencies("").add(value).digest()
 
 
 @functools.cache
