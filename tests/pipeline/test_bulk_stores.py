@@ -208,6 +208,11 @@ def store_then(x, y, out, flag, THEN: tl.constexpr):
         tl.store(out + tile(8, 32), tl.load(y + tile(8, 32)))
     elif THEN == "store":
         tl.store(x + tile(8, 32), counting(8, 32, 2))
+    elif THEN == "store to another":
+        tl.store(y + tile(8, 32), counting(8, 32, 2))
+    elif THEN == "pass a barrier, and load":
+        tl.debug_barrier()
+        tl.store(out + tile(8, 32), tl.load(x + tile(8, 32)))
     elif THEN == "store a box":
         box.store([0, 0], counting(8, 32, 2))
     elif THEN == "add a box":
@@ -227,11 +232,16 @@ def test_what_must_come_after_the_stored_values_waits_until_they_are_written(the
 
 
 @pytest.mark.parametrize("overlapping", [False, True])
-def test_a_load_of_another_argument_waits_only_if_they_overlap(overlapping):
-    code = run_store_then("load another", overlapping)
+@pytest.mark.parametrize("then", ["load another", "store to another"])
+def test_an_access_to_another_argument_waits_only_if_they_overlap(then, overlapping):
+    code = run_store_then(then, overlapping)
 
     assert (Disjoint(0, 1) in code.plan.guards) != overlapping
     assert bool(full_waits(code)) == overlapping
+
+
+def test_the_wait_at_a_barrier_serves_what_comes_after_it():
+    assert len(full_waits(run_store_then("pass a barrier, and load"))) == 1
 
 
 @triton.jit

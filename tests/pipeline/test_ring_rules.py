@@ -114,7 +114,7 @@ def stagings(code):
     return [alloc for alloc in code.expanded.find(ir.Alloc) if alloc.purpose == "a tile being stored"]
 
 
-@pytest.mark.parametrize("how", ["atomic_add", "atomic_max", "atomic_xor"])
+@pytest.mark.parametrize("how", ["atomic_add", "atomic_max", "atomic_xor", "scatter"])
 def test_a_reduction_under_a_condition_does_not_stall_its_loop(how):
     code = run_each_trip(how, chip="sm_100" if how == "scatter" else "sm_90")
     steps = mnemonics(code.loop.body, ir.Alloc, ir.WaitStores, ir.WriteShared, ir.CopyBoxOut)

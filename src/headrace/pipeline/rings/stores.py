@@ -12,7 +12,7 @@ from math import prod
 
 from headrace import ir
 from headrace.analysis import Effects, Guards, Uses
-from headrace.ir import Edits, Effect, Kernel, Op, Remarks, Shape, StoreBox, Value
+from headrace.ir import Block, Edits, Effect, Kernel, Op, Remarks, Shape, StoreBox, Value
 from headrace.pipeline.rings.maps import Boxing, TensorMaps, buffer_for_box
 
 _DOUBLED_UP_TO = 8192  # bytes; a tile this small gets a second buffer
@@ -90,35 +90,49 @@ def _last_before_reuse(store: Op, uses: Uses) -> Op:
 def _overwrites(later: StoreBox, earlier: StoreBox, uses: Uses) -> bool:
     """Whether two stores to one tensor must land in order, which the engine does not promise.
 
-    A descriptor's stores at different origins are taken for different tiles. Reductions of one kind may land in any
-    order.
+    A descriptor's stores at different origins, or of different rows, are taken for different tiles. Reductions of one
+    kind may land in any order.
     """
     if later.reduce or earlier.reduce:
         return later.reduce != earlier.reduce
     if later.revisits or (later is not earlier and (later.inferred or earlier.inferred)):
         return True
     if later is earlier:
-        return uses.outermost_site(later, (later.base, *later.origin)) is not later
-    return later.base is earlier.base and later.origin == earlier.origin
+        return uses.outermost_site(later, _place(later)) is not later
+    return _place(later) == _place(earlier)
+
+
+def _place(store: StoreBox) -> tuple[Value, ...]:
+    return store.base, *store.origin, *([store.rows] if store.rows else [])
 
 
 def _wait_until_written(kernel: Kernel, stores: list[StoreBox], uses: Uses, edits: Edits, guards: Guards) -> None:
-    effects = Effects(kernel)
-
-    def team_of(op: Op) -> Op | None:
-        return next((outer for outer in uses.enclosing(op) if isinstance(outer, ir.Team)), None)
+    """Only the wait of an op that orders memory serves those after it too, as no schedule moves them past that."""
+    effects, waiting = Effects(kernel), dict[Op, None]()
 
     def must_see(op: Op, store: StoreBox) -> bool:
-        if not uses.may_precede(store, op) or team_of(op) is not team_of(store):
-            return False
         if op.effects & Effect.ORDERS:
             return True
+        if isinstance(op, StoreBox) and not _overwrites(op, store, uses):
+            return False
         separation = effects.separation(op, store)
-        if isinstance(op, StoreBox):
-            return separation is None and _overwrites(op, store, uses)
-        return separation is None or bool(op.effects & Effect.READS and not guards.assume(*separation))
+        return separation is None or not guards.assume(*separation)
 
-    for op in uses.order:
-        touches = op.effects & (Effect.READS | Effect.WRITES | Effect.ORDERS)
-        if touches and any(must_see(op, store) for store in stores):
-            edits.before(op).add(ir.WaitStores(0, written=True))
+    def follow(block: Block, unwritten: set[StoreBox]) -> set[StoreBox]:
+        for op in block.ops:
+            touches = op.effects & (Effect.READS | Effect.WRITES | Effect.ORDERS)
+            if touches and any(must_see(op, store) for store in stores if store in unwritten):
+                waiting[op] = None
+            if op.effects & Effect.ORDERS:
+                unwritten = set()
+            elif isinstance(op, StoreBox):
+                unwritten = unwritten | {op}
+            repeats = isinstance(op, ir.While) or (isinstance(op, ir.For) and not op.independent)
+            for _ in range(1 + repeats):
+                ends = [follow(region, unwritten) for region in op.regions]
+                unwritten = unwritten if isinstance(op, ir.Team) else unwritten.union(*ends)
+        return unwritten
+
+    follow(kernel.body, set())
+    for op in waiting:
+        edits.before(op).add(ir.WaitStores(0, written=True))
