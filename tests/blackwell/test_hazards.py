@@ -62,6 +62,11 @@ CASES = {
         "MULTIPLY «FINISH SYNC» CHAIN COMMIT «WAIT¦WAIT_AGAIN» END",
     ),
     "no fence before": (MissingFenceError, "before_thread", "STORE STORED «BEFORE» bar.sync 0; AFTER ADD FINISH END"),
+    "one lane's fence": (
+        MissingFenceError,
+        "before_thread",
+        "STORE STORED «@%first¦» BEFORE bar.sync 0; AFTER ADD FINISH END",
+    ),
     "no fence after": (MissingFenceError, "after_thread", "MULTIPLY COMMIT WAIT «AFTER» LOAD END"),
     "no proxy fence": (
         MissingFenceError,

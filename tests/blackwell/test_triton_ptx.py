@@ -1,9 +1,5 @@
 """The model of tensor memory gives right results for the PTX that Triton compiles for sm_100."""
 
-import importlib
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from scaled_products import operand
@@ -17,9 +13,10 @@ pytest.importorskip("triton.backends.nvidia.compiler")
 import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
-from triton_on_simulator import triton_on_simulator  # noqa: E402
+from triton_on_simulator import triton_on_simulator, workloads_for_triton  # noqa: E402
 
-MODULES = ["workload", "gemm", "attention"]
+# Triton puts no proxy fence after a cp.async, nor before a copy into memory that held an mbarrier or an address.
+UNFENCED = {"fences": False}
 
 
 def run(launch, *instructions, **checks):
@@ -33,32 +30,25 @@ def run(launch, *instructions, **checks):
         assert instruction in "".join(texts)
 
 
-@pytest.fixture(scope="module")
-def workloads():
-    """The benchmarks, imported afresh so that their `triton` is the real one."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-        for name in MODULES:
-            patch.delitem(sys.modules, name, raising=False)
-        registry, *_ = [importlib.import_module(name) for name in MODULES]
-        for name in MODULES:
-            del sys.modules[name]
-    return {workload.name: workload for workload in registry.REGISTRY}
-
-
 @pytest.mark.parametrize(
     ("name", "config", "changes", "instructions", "checks"),
     [
-        ("gemm/descriptors 4096^3", 0, {}, ["kind::f16", "32x32b"], {}),
-        ("gemm/descriptors fp8", 1, {"SPECIALIZE": True, "num_stages": 4}, ["kind::f8f6f4", "setmaxnreg"], {"seed": 1}),
-        ("gemm/pointers thin", 0, {}, ["16x32bx2"], {"fences": False}),  # no proxy fence follows its cp.async
+        ("gemm/descriptors 4096^3", 0, {}, ["kind::f16", "32x32b"], UNFENCED),
+        (
+            "gemm/descriptors fp8",
+            1,
+            {"SPECIALIZE": True, "num_stages": 4},
+            ["kind::f8f6f4", "setmaxnreg"],
+            UNFENCED | {"seed": 1},
+        ),
+        ("gemm/pointers thin", 0, {}, ["16x32bx2"], UNFENCED),
         ("attention/descriptors d128", 1, {}, ["+ 0 ], [ %r"], {}),  # a left operand in tensor memory
-        ("attention/descriptors d128", 3, {"HOST": True}, ["setmaxnreg"], {}),
+        ("attention/descriptors d128", 3, {"HOST": True}, ["setmaxnreg"], UNFENCED),
     ],
 )
-def test_workload(workloads, name, config, changes, instructions, checks):
+def test_workload(name, config, changes, instructions, checks):
     torch.manual_seed(0)
-    workload = workloads[name]
+    workload = workloads_for_triton()[name]
     problem = workload.build("cpu", *workload.small)
     problem.outputs[0].fill_(float("nan"))
     run(lambda: problem.run(**workload.configs[config] | changes), "tcgen05.mma", *instructions, **checks)

@@ -39,6 +39,9 @@ add.u32 %bar, %smem, 8192; add.u32 %other, %smem, 8200; mad.wide.u32 %at, %t, 16
 WORDS = {
     "WRITE": "st.shared.v4.b32 [%mine], {%t, %t, %t, %t};",
     "READ": "ld.shared.b32 %r0, [%theirs];",
+    "ROWS": "".join(f"st.shared.v4.b32 [%mine+{512 * row}], {{0, 0, 0, 0}};" for row in range(4)),
+    "NEIGHBOUR": "xor.b32 %r1, %mine, 16; and.b32 %r2, %t, 2; setp.ne.u32 %p0, %r2, 0;",
+    "WARP": "bar.warp.sync -1;",
     "COPY": "cp.async.cg.shared.global [%mine], [%at], 16; cp.async.commit_group;",
     "FENCE": "fence.proxy.async.shared::cta;",
     "TILE": "st.shared.v4.b32 [%mine], {0, 0, 0, 0}; fence.proxy.async; bar.sync 0;",
@@ -102,10 +105,44 @@ CASES = {
     ),
     "write after write": Case(RaceError, "writes .* write by", "WRITE «bar.sync 0;» st.shared.b8 [%theirs+1], 9;"),
     "read of a neighbouring lane": Case(
-        RaceError, "own lane 1", "WRITE «bar.warp.sync -1;» xor.b32 %r1, %mine, 16; ld.shared.b32 %r0, [%r1];"
+        RaceError, "own lane 3", "WRITE «WARP» NEIGHBOUR @%p0 ld.shared.b32 %r0, [%r1];"
     ),
     "write over a neighbouring lane's read": Case(
-        RaceError, "read by its own", "TILE xor.b32 %r1, %mine, 16; ld.shared.b32 %r0, [%r1]; «bar.warp.sync -1;» WRITE"
+        RaceError, "read by its own", "TILE NEIGHBOUR @%p0 ld.shared.b32 %r0, [%r1]; «WARP» WRITE"
+    ),
+    "a shuffle orders no memory": Case(
+        RaceError,
+        "warp barrier",
+        "WRITE «shfl.sync.idx.b32 %r0, %t, 0, 31, -1;¦WARP» NEIGHBOUR ld.shared.b32 %r0, [%r1];",
+    ),
+    "one lane arrives for its warp": Case(
+        RaceError,
+        "one lane stands for its warp only",
+        "INIT bar.sync 0; @%low WRITE «WARP» @%first mbarrier.arrive.shared.b64 _, [%bar]; WAIT0 @!%low READ",
+        threads=64,
+    ),
+    "one lane waits for its warp": Case(
+        RaceError,
+        "bulk copy.* one lane",
+        "INIT bar.sync 0; EXPECT LOAD_BOX @!%first bra on; WAIT0 on: «WARP» READ",
+        threads=32,
+    ),
+    "one lane stores for its warp": Case(RaceError, "bulk store .* one lane", "ROWS FENCE «WARP» STORE_BOX STORED", 32),
+    "one lane fences for its warp": Case(
+        MissingFenceError, "proxy", "ROWS @%first FENCE «FENCE» WARP STORE_BOX STORED", 32
+    ),
+    "one lane waits for its store": Case(
+        RaceError, "bulk store.* one lane", "ROWS FENCE WARP STORE_BOX STORED «WARP» st.shared.b32 [%mine], 999;", 32
+    ),
+    "each lane waits for its own copy": Case(
+        RaceError, "cp.async", "COPY cp.async.wait_all; «WARP» NEIGHBOUR ld.shared.b32 %r0, [%r1];"
+    ),
+    "a matrix of other lanes' words": Case(
+        RaceError,
+        "warp barrier",
+        "mad.lo.u32 %r1, %t, 4, %smem; «xor.b32 %r1, %r1, 4;¦» st.shared.b32 [%r1], %t;"
+        "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%mine];",
+        threads=32,
     ),
     "two values in one store": Case(RaceError, "different values", "st.shared.b32 [%smem], «%t¦7»;"),
     "barrier of other warps": Case(RaceError, "reads", "WRITE and.b32 %r1, %warp, «1¦2»; bar.sync %r1, 64; READ"),
@@ -113,7 +150,7 @@ CASES = {
         RaceError, "warp 0 reads", "WRITE @%low bar.«arrive¦sync» 1, 128; @!%low bar.sync 1, 128; READ"
     ),
     "atomic against a read": Case(
-        RaceError, "atomic update", "WRITE bar.sync 0; red.shared.add.u32 [%mine], 1; «bar.sync 0;» READ"
+        RaceError, "atomic access", "WRITE bar.sync 0; red.shared.add.u32 [%mine], 1; «bar.sync 0;» READ"
     ),
     "flag in shared memory": Case(
         RaceError,
@@ -144,8 +181,14 @@ CASES = {
     ),
     "operand of another warp": Case(RaceError, "wgmma .* reads", "WRITE FENCE «bar.sync 0;» BEGIN MMA COMMIT DRAIN"),
     "operand overwritten": Case(RaceError, "read by the wgmma", "TILE BEGIN MMA COMMIT «DRAIN» bar.sync 0; WRITE"),
+    "operand of another warp's share": Case(
+        RaceError, "wgmma of warp 1", "TILE BEGIN MMA COMMIT DRAIN «bar.sync 0;» WRITE"
+    ),
     "operand of the other warp group": Case(
-        RaceError, "wgmma of warp group", "TILE BEGIN MMA COMMIT DRAIN «bar.sync 0;» WRITE", threads=256
+        RaceError,
+        "wgmma of warp 4",
+        "TILE BEGIN MMA COMMIT DRAIN shr.u32 %r0, %warp, 2; add.u32 %r0, %r0, 1; bar.sync «%r0, 128¦0»; WRITE",
+        threads=256,
     ),
     "accumulator read": Case(RegisterHazardError, "reads an accum", "TILE BEGIN MMA COMMIT «DRAIN» neg.f32 %r0, %r5;"),
     "accumulator cleared": Case(RegisterHazardError, "writes an acc", "TILE BEGIN MMA COMMIT «DRAIN» mov.b32 %r5, 0;"),
@@ -160,6 +203,9 @@ CASES = {
     "accumulator scaled after the fence": Case(
         MissingFenceError, "after the last", "TILE BEGIN MMA COMMIT DRAIN neg.f32 %r5, %r5; «BEGIN» MMA COMMIT DRAIN"
     ),
+    "accumulator read after the fence": Case(
+        MissingFenceError, "read an acc", "TILE BEGIN MMA COMMIT DRAIN neg.f32 %r0, %r5; «BEGIN» MMA COMMIT DRAIN"
+    ),
     "descriptors that differ": Case(
         IllegalInstructionError, "different", "TILE «@%low¦» add.u64 %tile, %tile, 1; BEGIN MMA COMMIT DRAIN", 256
     ),
@@ -172,7 +218,13 @@ CASES = {
         "bulk copy",
         "INIT bar.sync 0; EXPECT LOAD_BOX @%first mbarrier.arrive.shared.b64 _, [%other]; WAIT_OTHER «WAIT0» READ",
     ),
-    "box over a read": Case(RaceError, "bulk copy writes", "INIT TILE READ «bar.sync 0;» EXPECT LOAD_BOX WAIT0"),
+    "box over a read": Case(RaceError, "bulk copy writes", "INIT TILE READ FENCE «bar.sync 0;» EXPECT LOAD_BOX WAIT0"),
+    "box over an unfenced read": Case(
+        MissingFenceError, "copy writes .* read by", "INIT TILE READ «FENCE» bar.sync 0; EXPECT LOAD_BOX WAIT0"
+    ),
+    "box over an unfenced write": Case(
+        MissingFenceError, "copy writes .* write by", "INIT WRITE bar.sync 0; «@%first FENCE» EXPECT LOAD_BOX WAIT0"
+    ),
     "too many bytes expected": Case(
         DeadlockError,
         "lacks 0 of 1 arrivals and 16 bytes",
@@ -214,8 +266,15 @@ CASES = {
     "waiter overtaken": Case(
         BarrierError,
         "may end before warp 1",
-        "INIT bar.sync 0; @%first mbarrier.arrive.shared.b64 _, [%bar]; WAIT0 «bar.sync 0;»"
+        "INIT bar.sync 0; @%first mbarrier.arrive.shared.b64 _, [%bar]; WAIT0 «WARP¦bar.sync 0;»"
         "@%first mbarrier.arrive.shared.b64 _, [%bar];",
+    ),
+    "lanes overtaken by their first": Case(
+        BarrierError,
+        "may end before warp 0",
+        "INIT bar.sync 0; @%first mbarrier.arrive.shared.b64 _, [%bar]; WAIT0 «elect.sync _|%p0, -1;»"
+        "@%first mbarrier.arrive.shared.b64 _, [%bar];",
+        threads=32,
     ),
     "wait two phases early": Case(
         BarrierError,

@@ -1,9 +1,5 @@
 """PTX that is known to work on hardware, and that Headrace's compiler has no part in, gives right results here."""
 
-import importlib
-import sys
-from pathlib import Path
-
 import hopper_gemm
 import pytest
 from ptx_launch import run_in_simulator
@@ -12,23 +8,9 @@ from headrace.simulate import Checks, MissingFenceError
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton.backends.nvidia.compiler")
-from triton_on_simulator import triton_on_simulator  # noqa: E402
+from triton_on_simulator import triton_on_simulator, workloads_for_triton  # noqa: E402
 
-MODULES = ["workload", "gemm", "attention", "recurrent", "streaming"]
 EVERY_CHECK = {"global_races": True, "global_warp_races": True}
-
-
-@pytest.fixture(scope="module")
-def workloads():
-    """The benchmarks, imported afresh so that their `triton` is the real one."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-        for name in MODULES:
-            patch.delitem(sys.modules, name, raising=False)
-        registry, *_ = [importlib.import_module(name) for name in MODULES]
-        for name in MODULES:
-            del sys.modules[name]
-    return {workload.name: workload for workload in registry.REGISTRY}
 
 
 def run(workload, arch, config=0, **checks):
@@ -49,15 +31,15 @@ STREAMING = [f"streaming/{name}" for name in ("gate", "softmax", "norm", "loss",
 
 
 @pytest.mark.parametrize("name", UNFENCED + STREAMING)
-def test_pointer_workloads_for_ampere(workloads, name):
-    run(workloads[name], 80, **EVERY_CHECK)
+def test_pointer_workloads_for_ampere(name):
+    run(workloads_for_triton()[name], 80, **EVERY_CHECK)
 
 
 @pytest.mark.parametrize("name", [*UNFENCED, "gemm/pointers fp8"])
-def test_pointer_workloads_for_hopper_are_right_but_lack_a_fence(workloads, name):
-    run(workloads[name], 90, fences=False)
+def test_pointer_workloads_for_hopper_are_right_but_lack_a_fence(name):
+    run(workloads_for_triton()[name], 90, fences=False)
     with pytest.raises(MissingFenceError, match=r"(?s)wgmma.*cp\.async.*tl\.dot.*tl\.load"):
-        run(workloads[name], 90)
+        run(workloads_for_triton()[name], 90)
 
 
 @pytest.mark.parametrize("seed", [None, 1])
@@ -65,15 +47,22 @@ def test_pointer_workloads_for_hopper_are_right_but_lack_a_fence(workloads, name
     ("name", "config"),
     [
         ("gemm/descriptors 4096^3", 0),
-        ("gemm/descriptors fp8", 3),  # warp-specialised, with descriptors made on the device
         ("gemm/grouped", 0),
         ("attention/descriptors d128", 1),
         ("gemm/pointers 4096^3", 3),
         ("streaming/scatter", 0),
     ],
 )
-def test_workloads_for_hopper_pass_every_check(workloads, name, config, seed):
-    run(workloads[name], 90, config, seed=seed)
+def test_workloads_for_hopper_pass_every_check(name, config, seed):
+    run(workloads_for_triton()[name], 90, config, seed=seed)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_specialised_warps_are_right_but_copy_over_an_old_mbarrier_with_no_fence(seed):
+    workload = workloads_for_triton()["gemm/descriptors fp8"]  # its descriptors are made on the device
+    run(workload, 90, 3, seed=seed, fences=False)
+    with pytest.raises(MissingFenceError, match=r"(?s)bulk copy writes.*mbarrier\.init"):
+        run(workload, 90, 3, seed=seed)
 
 
 @pytest.mark.parametrize("seed", [None, 2])

@@ -4,12 +4,17 @@ Triton's PTX is known to work on hardware, so it is a test of the simulator that
 """
 
 import dataclasses
+import functools
+import importlib
 import os
 import struct
+import sys
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -86,6 +91,20 @@ def pack(kind, value):
     if kind == "map":
         return value
     return struct.pack("Q", value.data_ptr()) if kind.startswith("*") else struct.pack(FORMATS[kind], value)
+
+
+@functools.cache
+def workloads_for_triton():
+    """The benchmarks by name, imported afresh so that their `triton` is the real one."""
+    modules = ["workload", "gemm", "attention", "recurrent", "streaming"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+        for name in modules:
+            patch.delitem(sys.modules, name, raising=False)
+        registry, *_ = [importlib.import_module(name) for name in modules]
+        for name in modules:
+            del sys.modules[name]
+    return {workload.name: workload for workload in registry.REGISTRY}
 
 
 @contextmanager

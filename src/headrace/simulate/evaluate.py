@@ -73,7 +73,7 @@ class _Snippet:
         return array.ravel().view(raw(array.itemsize)).astype(raw(size), copy=False)
 
     def _run_block(self, columns: list[np.ndarray], count: int, space: GlobalMemory) -> list[np.ndarray]:
-        shape, registers = block_shape(count, 32), list[np.ndarray]()
+        shape, registers = block_shape(count), list[np.ndarray]()
         blank = self._decoder.file.starter(Arguments(np.empty(0, np.uint8), (count, 1, 1), 0))
 
         def start(block: Block) -> list[np.ndarray]:

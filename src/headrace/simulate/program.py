@@ -25,7 +25,10 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _LARGEST_CLUSTER = 16
 _MOST_SHARED_BYTES = 227 * 1024
 
-block_shape = functools.lru_cache(maxsize=16)(BlockShape)
+
+@functools.lru_cache(maxsize=16)
+def block_shape(threads: int) -> BlockShape:
+    return BlockShape(threads, 32, independent_lanes=True)
 
 
 @contextlib.contextmanager
@@ -87,7 +90,7 @@ class Program:
             raise LaunchError(f"the grid {extents} is larger than {_LARGEST_GRID}")
         if not 1 <= math.prod(cluster) <= _LARGEST_CLUSTER or any(map(int.__mod__, extents, cluster)):
             raise LaunchError(f"the grid {extents} cannot be cut into clusters of {cluster} blocks")
-        parameters, shape = self._pack(params), block_shape(math.prod(block), 32)
+        parameters, shape = self._pack(params), block_shape(math.prod(block))
         start = decoder.file.starter(Arguments(parameters, block, shared_bytes))
         kernel = decoder.kernel(self.name, start, shape.warp_count, shared_bytes)
         if shared_bytes < 0 or len(kernel.shared) > _MOST_SHARED_BYTES:

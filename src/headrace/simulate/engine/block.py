@@ -63,7 +63,7 @@ class Block:
         launch = cluster.launch
         self.cluster, self.rank, self.index = cluster, rank, index
         self.launch, self.shape, self.checks, self.order = launch, launch.shape, launch.checks, cluster.order
-        self.warps = self.enlist(self.shape.warp_count, "warp {}")
+        self.cohorts = self.enlist_by_cohort("warp {}")
         watched = self.checks.races or self.checks.fences or self.checks.uninitialized
         size = len(launch.kernel.shared)
         shadow = Shadow(size, self.order, self.checks, self.shape.warp_size) if watched and size else None
@@ -76,7 +76,7 @@ class Block:
         self._strands = [_Strand(0, self.live)]
         self._units: dict[type[Unit], Unit] = {}
         self._polls: dict[Site, tuple[bytes, int]] = {}
-        self._visits: dict[int, int] = {}  # for each warp of another block, its last use of this one's shared memory
+        self._visits: dict[int, int] = {}  # for each cohort of another block, its last use of this one's memory
 
     def __str__(self) -> str:
         return f"program {self.index} of {self.launch.kernel.name}"
@@ -111,24 +111,30 @@ class Block:
             self._units[kind] = kind(self)
         return cast(UnitType, self._units[kind])
 
-    def enlist(self, count: int, title: str, async_proxy: bool = False) -> Family:
+    def enlist(self, count: int, title: str, async_proxy: bool = False, per_warp: int = 1) -> Family:
         where = f" of block {self.rank}" if self.launch.cluster_size > 1 else ""
-        return self.order.enlist(count, title + where, async_proxy)
+        return self.order.enlist(count, title + where, async_proxy, per_warp)
+
+    def enlist_by_cohort(self, title: str, async_proxy: bool = False) -> Family:
+        return self.enlist(self.shape.cohort_count, title, async_proxy, self.shape.cohorts_per_warp)
 
     def rows(self, lanes: Lanes) -> np.ndarray:
-        """The warps of these threads, as the cluster's `Order` numbers them."""
-        return lanes.warps + self.warps.first if self.rank else lanes.warps
+        """The cohorts of these threads, as the cluster's `Order` numbers them."""
+        return lanes.cohorts + self.cohorts.first if self.rank else lanes.cohorts
+
+    def row(self, thread: int) -> int:
+        return self.cohorts.first + int(self.shape.cohort[thread])
 
     def tick(self) -> int:
         return self.order.tick(self.step.site)
 
     def party(self, threads: np.ndarray, family: Family | None = None) -> Party:
-        """The warps of these threads as the makers of an access, or their members of a family of queues."""
-        warps = self.shape.warp[threads][:, None]
-        rows = warps + self.warps.first
-        alone = self.launch.kernel.independent_lanes and not family and not self.step.gather
+        """The cohorts of these threads as the makers of an access, or their members of a family of queues."""
+        cohorts = self.shape.cohort[threads][:, None]
+        rows = cohorts + self.cohorts.first
+        alone = self.shape.independent_lanes and not family and not self.step.gather
         numbers = threads[:, None] + self.rank * self.shape.size if alone else None
-        return Party(family or self.warps, warps, self.order.clocks, rows, self.tick(), numbers)
+        return Party(family or self.cohorts, cohorts, self.order.clocks, rows, self.tick(), numbers)
 
     def visit(self, host: Block, lanes: Lanes) -> None:
         """Notes that these threads use the shared memory of a block of the cluster, which must outlive that."""
@@ -247,7 +253,7 @@ class Block:
                     if not active:
                         self._add(pc + 1, lanes)
                         break
-                self.order.converged_at[self.rows(active)] = self.order.now
+                self.order.keep_step(self.rows(active))
             if (outcome := step.run(self, active)) is not None:
                 self._follow(outcome, pc + 1, lanes, active)
                 break
@@ -279,9 +285,9 @@ class Block:
     def _finish(self) -> None:
         for unit in list(self._units.values()):
             unit.finish()
-        for warp, tick in self._visits.items():
-            if self.checks.races and self.order.clocks[self.rows(self.shape.everyone), warp].max() < tick:
-                visitor = self.order.name(warp)
+        for row, tick in self._visits.items():
+            if self.checks.races and self.order.clocks[self.rows(self.shape.everyone), row].max() < tick:
+                visitor = self.order.name(row)
                 raise RaceError(
                     f"the block ends, but a use of its shared memory by {visitor} is not ordered before that",
                     (f"the use by {visitor}", self.order.site_at(tick)),

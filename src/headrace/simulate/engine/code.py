@@ -79,8 +79,6 @@ class Kernel:
     local_bytes: int
     agents: int
     """How many asynchronous engines a block may name to `Order.enlist`."""
-    independent_lanes: bool = False
-    """Whether the threads of a warp may drift apart between its collective instructions."""
 
 
 def whole_warps(block: Block, lanes: Lanes) -> Lanes:

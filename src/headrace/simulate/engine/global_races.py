@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _PAGE = 1 << 14
 _WRITE, _LAST_READ, _OTHER_READ = range(3)
 # An access to one byte. `event` numbers the accesses of the whole launch from 1; `tick` is the cluster's own count.
-_RECORD = np.dtype([("event", "i4"), ("cluster", "i4"), ("tick", "i4"), ("warp", "i2"), ("strong", "?")], align=True)
+_RECORD = np.dtype([("event", "i4"), ("cluster", "i4"), ("tick", "i4"), ("row", "i2"), ("strong", "?")], align=True)
 Knowledge = dict[int, int]  # for each cluster, the last of its events that is known to be over
 
 
@@ -44,7 +44,7 @@ class GlobalHistory:
         places = (offsets[:, None] + np.arange(size)).ravel()
         records = np.zeros(len(places), _RECORD)
         records[:] = len(self._events), block.cluster.number, block.tick(), 0, Access.STRONG in access
-        records["warp"] = (block.shape.warp[threads] + block.warps.first).repeat(size)
+        records["row"] = (block.shape.cohort[threads] + block.cohorts.first).repeat(size)
         changes = np.ones(len(places), bool) if data is None else (self._memory.gather(offsets, size) != data).ravel()
         pages = places // _PAGE
         for page in np.unique(pages).tolist():
@@ -69,10 +69,11 @@ class GlobalHistory:
             if racing.any():
                 bad = racing.argmax()
                 index, site = self._events[old["event"][bad] - 1]
-                other = f"{'write' if slot == _WRITE else 'read'} by warp {old['warp'][bad]} of program {index}"
+                ours, theirs = (records["row"][bad] // block.order.per_warp for records in (new, old))
+                other = f"{'write' if slot == _WRITE else 'read'} by warp {theirs} of program {index}"
                 where = self._memory.describe(int(places[bad]) + self._memory.base, 1)
                 raise RaceError(
-                    f"warp {new['warp'][bad]} {'writes' if writing else 'reads'} global memory {where}, "
+                    f"warp {ours} {'writes' if writing else 'reads'} global memory {where}, "
                     f"but the {other} is not ordered before it",
                     (f"the {other}", site),
                 )
@@ -84,7 +85,7 @@ class GlobalHistory:
             page[_OTHER_READ, cells[displaced]] = last[displaced]
             page[_LAST_READ, cells] = new
             # Of several warps that read one byte together, the last was kept just now. Keep the first as well.
-            lost = (page[_LAST_READ, cells]["warp"] != new["warp"]) & ~displaced & self._checks.global_warp_races
+            lost = (page[_LAST_READ, cells]["row"] != new["row"]) & ~displaced & self._checks.global_warp_races
             page[_OTHER_READ, cells[lost][::-1]] = new[lost][::-1]
 
     def _unordered(self, block: Block, old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -92,7 +93,7 @@ class GlobalHistory:
         own = old["cluster"] == block.cluster.number
         unordered = np.zeros(len(old), bool)
         if self._checks.global_warp_races:
-            unordered |= own & (old["tick"] > block.order.clocks[new["warp"], old["warp"]])
+            unordered |= own & (old["tick"] > block.order.clocks[new["row"], old["row"]])
         if self._checks.global_races:
             known = self._known[block.cluster.number]
             for cluster in np.unique(old["cluster"][relevant & ~own]).tolist():

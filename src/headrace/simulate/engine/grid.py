@@ -87,7 +87,7 @@ class Cluster:
     def __init__(self, launch: Launch, number: int, index: tuple[int, ...]) -> None:
         self.launch, self.number, self.index = launch, number, index
         size, extents = launch.cluster_size, launch.cluster_shape
-        self.order = Order(size * launch.shape.warp_count, size * launch.kernel.agents)
+        self.order = Order(size * launch.shape.cohort_count, launch.shape.cohorts_per_warp, size * launch.kernel.agents)
         self.blocks: list[Block] = []
         for rank in range(size):
             place = zip(index, extents, unflatten(rank, extents), strict=True)

@@ -74,6 +74,20 @@ class Lanes:
         return np.flatnonzero(self.by_warp.any(axis=1))
 
     @cached_property
+    def representatives(self) -> np.ndarray:
+        """The first of these threads in each cohort."""
+        return self.threads[np.diff(self.shape.cohort[self.threads], prepend=-1) > 0]
+
+    @cached_property
+    def cohorts(self) -> np.ndarray:
+        return self.shape.cohort[self.representatives]
+
+    @cached_property
+    def filled(self) -> Lanes:
+        """All the threads of `warps`."""
+        return self.shape.lanes(np.isin(self.shape.warp, self.warps))
+
+    @cached_property
     def warp_set(self) -> int:
         """`warps`, as the bits of an integer."""
         return sum(1 << warp for warp in self.warps.tolist())
@@ -101,14 +115,21 @@ class Lanes:
 
 
 class BlockShape:
-    """The threads of a block, padded to whole warps."""
+    """The threads of a block, padded to whole warps.
 
-    def __init__(self, threads: int, warp_size: int) -> None:
-        self.warp_size = warp_size
+    Happens-before is kept for *cohorts* of threads. Where a warp runs in lock step, it is one. With
+    `independent_lanes` it is two: its first lane, which so often acts for all, and the rest.
+    """
+
+    def __init__(self, threads: int, warp_size: int, independent_lanes: bool = False) -> None:
+        self.warp_size, self.independent_lanes = warp_size, independent_lanes
         self.warp_count = -(-threads // warp_size)
         self.size = self.warp_count * warp_size
         self.thread = np.arange(self.size)
         self.warp, self.lane = np.divmod(self.thread, warp_size)
+        self.cohorts_per_warp = 1 + independent_lanes
+        self.cohort_count = self.warp_count * self.cohorts_per_warp
+        self.cohort = 2 * self.warp + (self.lane > 0) if independent_lanes else self.warp
         self._interned: dict[bytes, Lanes] = {}
         self.everyone = self.lanes(self.thread < threads)
         self.nobody = self.lanes(np.zeros(self.size, bool))
@@ -124,6 +145,9 @@ class BlockShape:
 
     def only(self, thread: int) -> Lanes:
         return self.lanes(self.thread == thread)
+
+    def whole_warp(self, warp: int) -> Lanes:
+        return self.lanes(self.warp == warp)
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:

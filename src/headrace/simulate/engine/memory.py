@@ -271,8 +271,8 @@ class SharedMemory(Space):
 
     def _synchronize(self, block: Block, threads: np.ndarray, offsets: np.ndarray, access: Access) -> None:
         order = block.order
-        for warp, offset in dict.fromkeys(zip(block.shape.warp[threads].tolist(), offsets.tolist(), strict=True)):
-            row = np.array([block.warps.first + warp])
+        for cohort, offset in dict.fromkeys(zip(block.shape.cohort[threads].tolist(), offsets.tolist(), strict=True)):
+            row = np.array([block.cohorts.first + cohort])
             if Access.READ in access and offset in self._released:
                 order.acquire(row, self._released[offset])
             if Access.RELEASE in access:

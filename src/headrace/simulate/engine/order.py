@@ -1,13 +1,16 @@
 """Happens-before, by vector clocks.
 
-An *agent* is anything whose accesses are in order among themselves: a warp, or a queue of asynchronous operations.
-Every access takes the next tick of one counter. A warp's clock holds, for each agent, the latest tick that is known
-to be over. Barriers merge clocks, and waiting for a queue advances that queue's entry. An access at tick `t` by
-agent `a` happens before whatever a warp does next if `clock[a] >= t`. None of this depends on the order in which
-the simulator happened to run the warps, which is why it may run them all as one vector.
+An *agent* is anything whose accesses are in order among themselves: a cohort of threads (see `BlockShape`), or a
+queue of asynchronous operations. Every access takes the next tick of one counter. A cohort's clock holds, for each
+agent, the latest tick that is known to be over. Barriers merge clocks, and waiting for a queue advances that queue's
+entry. An access at tick `t` by agent `a` happens before whatever a cohort does next if `clock[a] >= t`. None of this
+depends on the order in which the simulator happened to run the warps, which is why it may run them all as one vector.
 
 A clock has a second half: the ticks that are over *and* have a proxy fence after them. It is merged in the same way,
-so the fence may stand anywhere on the chain from the write to the asynchronous read.
+so the fence may stand anywhere on the chain from a thread's access to an engine's.
+
+Last, a clock says how far each cohort is known to have *got*. A shuffle, say, tells a lane that the others of its warp
+have got there too, though it orders none of their accesses. That is enough for the rules of barriers.
 """
 
 from __future__ import annotations
@@ -23,13 +26,17 @@ _ALWAYS = np.iinfo(np.int32).max
 
 @dataclass(frozen=True, slots=True)
 class Family:
-    """Agents of one kind, such as the warps of a block. They have consecutive entries in a clock."""
+    """Agents of one kind, such as the cohorts of a block. They have consecutive entries in a clock."""
 
     first: int
     count: int
     title: str
-    """Names a member, once formatted with its number."""
+    """Names a member, once formatted with the number of its warp."""
     async_proxy: bool = False
+    per_warp: int = 1
+
+    def name(self, member: int) -> str:
+        return self.title.format(member // self.per_warp)
 
 
 @dataclass(slots=True)
@@ -44,17 +51,22 @@ class Party:
     tick: int
     threads: np.ndarray | None = None
     """A column of the threads, numbered across the cluster, if each may be out of step with the rest of its warp."""
+    span: int = 1
+    """For a read: how many members, from that one on, each make all of it."""
 
 
 class Order:
-    """The clocks of the warps of one cluster of blocks."""
+    """The clocks of one cluster of blocks, with a row for each cohort."""
 
-    def __init__(self, warps: int, other_agents: int) -> None:
-        self.width = warps + other_agents
-        self.clocks = np.zeros((warps, 2 * self.width), np.int32)
-        np.fill_diagonal(self.clocks, _ALWAYS)  # a warp's own accesses are in program order
-        self.converged_at = np.zeros(warps, np.int32)
-        """When the threads of each warp were last ordered among themselves."""
+    def __init__(self, cohorts: int, per_warp: int, other_agents: int) -> None:
+        self.width, self.per_warp = cohorts + other_agents, per_warp
+        self.clocks = np.zeros((cohorts, 2 * self.width + cohorts), np.int32)
+        np.fill_diagonal(self.clocks, _ALWAYS)  # a cohort's own accesses are in program order
+        self.converged_at = np.zeros(cohorts, np.int32)
+        """When the threads of each cohort were last ordered among themselves."""
+        self.sibling = np.arange(self.width)
+        """For a cohort, the other one of its warp. Any other agent is its own."""
+        self.sibling[:cohorts] ^= per_warp - 1
         self.needs_proxy_fence = np.ones(self.width, bool)
         self._families: list[Family] = []
         self._sites: list[Site | None] = [None]  # tick 0 stands for "never"
@@ -63,12 +75,12 @@ class Order:
     def now(self) -> int:
         return len(self._sites) - 1
 
-    def enlist(self, count: int, title: str, async_proxy: bool = False) -> Family:
-        """Makes room for more agents. The warps of all blocks come first, so that warp `w` has row and entry `w`."""
+    def enlist(self, count: int, title: str, async_proxy: bool, per_warp: int) -> Family:
+        """Makes room for more agents. The cohorts of all blocks come first, so that a row is also an entry."""
         first = sum(family.count for family in self._families)
         assert first + count <= self.width, "the kernel declared too few agents"
         self.needs_proxy_fence[first : first + count] = not async_proxy
-        self._families.append(Family(first, count, title, async_proxy))
+        self._families.append(Family(first, count, title, async_proxy, per_warp))
         return self._families[-1]
 
     def tick(self, site: Site) -> int:
@@ -82,32 +94,49 @@ class Order:
 
     def name(self, agent: int) -> str:
         family = next(family for family in self._families if agent < family.first + family.count)
-        return family.title.format(agent - family.first)
+        return family.name(agent - family.first)
 
     def blank(self) -> np.ndarray:
-        return np.zeros(2 * self.width, np.int32)
+        return np.zeros(self.clocks.shape[1], np.int32)
 
-    def release(self, warps: np.ndarray) -> np.ndarray:
-        """A clock that holds all that these warps have done, and all that they know to be over."""
-        clock = self.clocks[warps].max(axis=0)
-        clock[warps] = self.now
+    def release(self, rows: np.ndarray) -> np.ndarray:
+        """A clock that holds all that these cohorts have done, and all that they know to be over."""
+        clock = self.clocks[rows].max(axis=0)
+        clock[rows] = self.now
         return clock
 
-    def acquire(self, warps: np.ndarray, clock: np.ndarray) -> None:
-        self.clocks[warps] = np.maximum(self.clocks[warps], clock)
-        self.converged_at[warps] = self.now
+    def acquire(self, rows: np.ndarray, clock: np.ndarray) -> None:
+        self.clocks[rows] = np.maximum(self.clocks[rows], clock)
+        self.converged_at[rows] = self.now
 
-    def observe(self, warps: np.ndarray, agents: np.ndarray, tick: int) -> None:
-        """Each warp learns that its agent has finished everything up to `tick`."""
-        self.clocks[warps, agents] = np.maximum(self.clocks[warps, agents], tick)
+    def keep_step(self, rows: np.ndarray) -> None:
+        """These cohorts run a collective instruction."""
+        self.clocks[rows, 2 * self.width + self.sibling[rows]] = self.now
 
-    def fence_proxy(self, warps: np.ndarray) -> None:
-        self.clocks[warps, self.width :] = np.minimum(self.clocks[warps, : self.width], self.now)
+    def converge(self, rows: np.ndarray) -> None:
+        """Orders each of these cohorts with the other one of its warp, if that is among them."""
+        self.converged_at[rows] = self.now
+        firsts = rows[:-1][self.sibling[rows[:-1]] == rows[1:]]
+        others = firsts + 1
+        self.clocks[firsts] = self.clocks[others] = np.maximum(self.clocks[firsts], self.clocks[others])
+        self.clocks[firsts, others] = self.clocks[others, firsts] = self.now
 
-    def first_unseen(self, warps: np.ndarray, ticks: np.ndarray) -> tuple[int, int, int] | None:
-        """One of `warps`, an agent and that agent's entry in `ticks`, which does not happen before the warp."""
-        unseen = self.clocks[warps, : len(ticks)] < ticks
-        if not unseen.any():
-            return None
-        row, agent = np.argwhere(unseen)[0]
-        return int(warps[row]), int(agent), int(ticks[agent])
+    def observe(self, rows: np.ndarray, agents: np.ndarray, tick: int) -> None:
+        """Each cohort learns that its agent has finished everything up to `tick`."""
+        self.clocks[rows, agents] = np.maximum(self.clocks[rows, agents], tick)
+
+    def fence_proxy(self, rows: np.ndarray) -> None:
+        self.clocks[rows, self.width : 2 * self.width] = np.minimum(self.clocks[rows, : self.width], self.now)
+
+    def unseen(self, clock: np.ndarray, ticks: np.ndarray) -> int | None:
+        """An agent whose entry in `ticks` `clock` does not know it to have got past."""
+        late, got = clock[: len(ticks)] < ticks, clock[2 * self.width :]
+        late[: len(got)] &= got < ticks[: len(got)]
+        return int(late.argmax()) if late.any() else None
+
+    def first_unseen(self, rows: np.ndarray, ticks: np.ndarray) -> tuple[int, int] | None:
+        """One of these cohorts, and an agent that is `unseen` by any lane of its warp."""
+        for row in rows[(self.clocks[rows, : len(ticks)] < ticks).any(axis=1)].tolist():
+            if (agent := self.unseen(np.maximum(self.clocks[row], self.clocks[self.sibling[row]]), ticks)) is not None:
+                return row, agent
+        return None

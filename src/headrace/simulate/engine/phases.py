@@ -50,7 +50,7 @@ class PhaseBarrier:
         self._clock, self._published = block.order.blank(), block.order.blank()
         # By agent, the ticks of what counted towards this phase, the last and the one before.
         self._counted = [np.zeros(block.order.width, np.int32) for _ in range(3)]
-        self._waits = np.zeros(len(block.order.clocks), np.int32)  # by warp, those that saw the last phase end
+        self._waits = np.zeros(len(block.order.clocks), np.int32)  # by cohort, those that saw the last phase end
 
     def __str__(self) -> str:
         lacking = f"{self.missing} of {self.count} arrivals"
@@ -59,10 +59,10 @@ class PhaseBarrier:
         return f"{self.name}, whose phase {self.phase} lacks {lacking}"
 
     def arrive(self, block: Block, lanes: Lanes, arrivals: int, more_bytes: int = 0) -> None:
-        warps = block.rows(lanes)
-        self._check_after(self._order.first_unseen(warps, self._counted[1]), "may be counted in the phase before")
-        self._counted[0][warps] = block.tick()
-        np.maximum(self._clock, self._order.release(warps), out=self._clock)
+        rows = block.rows(lanes)
+        self._check_after(rows, self._counted[1], "may be counted in the phase before")
+        self._counted[0][rows] = block.tick()
+        np.maximum(self._clock, self._order.release(rows), out=self._clock)
         self._count(arrivals, more_bytes)
 
     def expect(self, completion: Completion) -> None:
@@ -72,12 +72,11 @@ class PhaseBarrier:
     def land_oldest(self) -> None:
         completion = self.in_flight.popleft()
         completion.effect()
-        unseen = completion.issuer[: self._order.width] < self._counted[1]
-        if self._checked and unseen.any():
+        if self._checked and (other := self._order.unseen(completion.issuer, self._counted[1])) is not None:
             raise BarrierError(
                 f"an asynchronous operation for phase {self.phase} of {self.name} may be counted in the phase before",
                 ("the operation", self._order.site_at(completion.tick)),
-                ("what is not ordered before it", self._order.site_at(self._counted[1][unseen.argmax()])),
+                ("what is not ordered before it", self._order.site_at(self._counted[1][other])),
             )
         np.maximum(self._clock, completion.issuer, out=self._clock)
         self._counted[0][completion.agents] = self._clock[completion.agents] = completion.tick
@@ -89,11 +88,10 @@ class PhaseBarrier:
             self.land_oldest()
         if self.phase % 2 == parity:
             return False
-        warps = block.rows(lanes)
-        unseen = self._order.first_unseen(warps, self._counted[2])
-        self._check_after(unseen, "may begin to wait two phases early, and so pass at once,")
-        self._order.acquire(warps, self._published)
-        self._waits[warps] = block.tick()
+        rows = block.rows(lanes)
+        self._check_after(rows, self._counted[2], "may begin to wait two phases early, and so pass at once,")
+        self._order.acquire(rows, self._published)
+        self._waits[rows] = block.tick()
         if not self.in_flight and not self.missing_bytes:
             self.unawaited = None
         return True
@@ -109,22 +107,20 @@ class PhaseBarrier:
             self._end_phase()
 
     def _end_phase(self) -> None:
-        overtaken = self._clock[: len(self._waits)] < self._waits
-        if self._checked and overtaken.any():
-            warp = int(overtaken.argmax())
+        if self._checked and (row := self._order.unseen(self._clock, self._waits)) is not None:
             raise BarrierError(
-                f"phase {self.phase} of {self.name} may end before {self._order.name(warp)} has seen the last one end",
-                (f"the wait of {self._order.name(warp)}", self._order.site_at(self._waits[warp])),
+                f"phase {self.phase} of {self.name} may end before {self._order.name(row)} has seen the last one end",
+                (f"the wait of {self._order.name(row)}", self._order.site_at(self._waits[row])),
             )
         self.phase, self.missing = self.phase + 1, self.count
         self._published = self._clock.copy()
         self._counted = [np.zeros_like(self._counted[0]), *self._counted[:2]]
         self._waits[:] = 0
 
-    def _check_after(self, unseen: tuple[int, int, int] | None, danger: str) -> None:
-        if unseen and self._checked:
-            warp, other, tick = unseen
+    def _check_after(self, rows: np.ndarray, ticks: np.ndarray, danger: str) -> None:
+        if self._checked and (unseen := self._order.first_unseen(rows, ticks)):
+            row, other = unseen
             raise BarrierError(
-                f"{self._order.name(warp)} {danger} at {self.name}",
-                (f"the arrival of {self._order.name(other)}, not ordered before it", self._order.site_at(tick)),
+                f"{self._order.name(row)} {danger} at {self.name}",
+                (f"the arrival of {self._order.name(other)}, not ordered before it", self._order.site_at(ticks[other])),
             )

@@ -38,10 +38,10 @@ class Operation:
 
 
 class GroupQueue:
-    """`family` has an agent for each `warps_per_agent` warps. A queue without one orders no shared memory."""
+    """`family` has an agent for each cohort, or for each warp. A queue without one orders no shared memory."""
 
-    def __init__(self, block: Block, family: Family | None, warps_per_agent: int = 1) -> None:
-        self._block, self._family, self._warps_per_agent = block, family, warps_per_agent
+    def __init__(self, block: Block, family: Family | None) -> None:
+        self._block, self._family = block, family
         self._committed = np.zeros(block.shape.size, np.int32)
         self._groups: dict[Operation, np.ndarray] = {}  # oldest first: the group that it joined, in each thread
 
@@ -70,7 +70,8 @@ class GroupQueue:
                     del self._groups[operation]
         if self._family:
             for done, tick in latest.items():
-                block.order.observe(block.rows(done), self._family.first + done.warps // self._warps_per_agent, tick)
+                members = done.cohorts * self._family.per_warp // block.shape.cohorts_per_warp
+                block.order.observe(block.rows(done), self._family.first + members, tick)
 
     def land_through(self, lanes: Lanes, tick: int) -> None:
         """What these threads issued up to `tick` takes effect, though they have not waited for it."""

@@ -6,7 +6,7 @@ precision that it needs.
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -19,13 +19,21 @@ _SEVERAL = -1  # in place of a thread: a whole warp, or an engine
 History = dict[Family, np.ndarray]  # ticks, by cell and by member of the family
 
 
+class _Earlier(NamedTuple):
+    """The other side of a fault."""
+
+    noun: str
+    agent: int
+    tick: int
+
+
 class Shadow:
     """Checks each access against the earlier ones, and records it. Offsets count from the start of shared memory."""
 
     def __init__(self, size: int, order: Order, checks: Checks, warp_size: int) -> None:
         self._order, self._warp_size = order, warp_size
         self._checks = checks
-        self._cell_size = _WIDEST_CELL
+        self.cell_size = _WIDEST_CELL
         self._written_at = np.zeros(-(-size // _WIDEST_CELL), np.int32)
         self._writer = np.zeros(len(self._written_at), np.int32)
         self._writing_thread = np.full(len(self._written_at), _SEVERAL, np.int16)
@@ -38,9 +46,11 @@ class Shadow:
     def read(self, party: Party, offsets: np.ndarray, size: int) -> None:
         cells = self._cells(offsets, size)
         self._check_readable(party, cells, "reads")
-        self._check_history(party, cells, "reads", self._atomics, "atomic update")
-        if party.threads is not None and self._checks.races:
-            self._check_within_warp(party, cells, "reads", "write", self._writing_thread, self._written_at.take(cells))
+        if self._checks.races:
+            self._check_history(party, cells, "reads", self._atomics, "volatile or atomic access")
+            if party.threads is not None:
+                written_at = self._written_at.take(cells)
+                self._check_within_warp(party, cells, "reads", "write", self._writing_thread, written_at)
         self._reading_thread[cells] = _SEVERAL if party.threads is None else party.threads
         self._record(self._reads, party, cells)
 
@@ -52,7 +62,8 @@ class Shadow:
             self._stamp(party, cells, fresh)
             self._record(self._equal_writes, party, cells)
         self._check_readable(party, cells, "updates", among_atomics=True)
-        self._check_history(party, cells, "updates", self._reads, "read")
+        if self._checks.races:
+            self._check_history(party, cells, "updates", self._reads, "read")
         self._record(self._atomics, party, cells)
 
     def write(self, party: Party, offsets: np.ndarray, size: int, unchanged: np.ndarray | None = None) -> None:
@@ -67,12 +78,15 @@ class Shadow:
                     repeats &= self._writer[cells] < len(self._order.clocks)  # a copy in flight has no value yet
                     racing &= ~repeats
                 if racing.any():
-                    self._fail_after_write(RaceError, party, cells, racing, "writes", "which is not ordered before it")
+                    self._fail_after_write(RaceError, party, cells, racing, "writes")
             self._check_history(party, cells, "writes", self._reads, "read", repeats)
-            self._check_history(party, cells, "writes", self._atomics, "atomic update", repeats)
+            self._check_history(party, cells, "writes", self._atomics, "volatile or atomic access", repeats)
             if party.threads is not None and unchanged is not None:
                 self._check_overwrite_within_warp(party, cells, unchanged)
         self._note_writing_threads(party, cells)
+        if self._checks.fences and party.family.async_proxy:
+            self._check_fenced(party, cells, "writes")
+            self._check_history(party, cells, "writes", self._reads, "read", fenced=True)
         for ticks in self._equal_writes.values():
             ticks[cells if repeats is None else cells[~repeats]] = 0
         self._stamp(party, cells, None if repeats is None else ~repeats)
@@ -81,16 +95,16 @@ class Shadow:
 
     def _cells(self, offsets: np.ndarray, size: int) -> np.ndarray:
         """The cells of each access, a row for each."""
-        if size < self._cell_size:
-            parts, self._cell_size = self._cell_size // size, size
+        if size < self.cell_size:
+            parts, self.cell_size = self.cell_size // size, size
             self._written_at = self._written_at.repeat(parts)
             self._writer = self._writer.repeat(parts)
             self._writing_thread = self._writing_thread.repeat(parts)
             self._reading_thread = self._reading_thread.repeat(parts)
             for history in (self._reads, self._atomics, self._equal_writes):
                 history.update({family: ticks.repeat(parts, axis=0) for family, ticks in history.items()})
-        first = (offsets >> (self._cell_size.bit_length() - 1))[:, None]
-        return first if size == self._cell_size else first + np.arange(size // self._cell_size)
+        first = (offsets >> (self.cell_size.bit_length() - 1))[:, None]
+        return first if size == self.cell_size else first + np.arange(size // self.cell_size)
 
     def _stamp(self, party: Party, cells: np.ndarray, where: np.ndarray | None) -> None:
         agents = party.family.first + party.members
@@ -100,16 +114,19 @@ class Shadow:
         self._writer[cells] = agents
 
     def _record(self, history: History, party: Party, cells: np.ndarray) -> None:
-        if not self._checks.races:
+        if not (self._checks.races or self._checks.fences):
             return
         if party.family not in history:
             history[party.family] = np.zeros((len(self._writer), party.family.count), np.int32)
-        history[party.family].reshape(-1)[cells * party.family.count + party.members] = party.tick
+        if party.span > 1:
+            history[party.family][cells, party.members : party.members + party.span] = party.tick
+        else:
+            history[party.family].reshape(-1)[cells * party.family.count + party.members] = party.tick
 
     def _check_readable(self, party: Party, cells: np.ndarray, verb: str, among_atomics: bool = False) -> None:
         written_at, writer = self._written_at.take(cells), self._writer.take(cells)
         if self._checks.uninitialized and not written_at.all():
-            who, _, where = self._culprit(party, cells, written_at == 0)
+            who, where = self._culprit(party, cells, written_at == 0)
             raise UninitializedError(f"{who} {verb} {where}, which nothing has written")
         if self._checks.races:
             racing = written_at > _known(party, writer)
@@ -119,13 +136,16 @@ class Shadow:
                     seen = among_atomics or equal <= _known_of(party, family)
                     racing &= ~((equal > 0) & seen).any(axis=2)
                 if racing.any():
-                    self._fail_after_write(RaceError, party, cells, racing, verb, "which is not ordered before it")
+                    self._fail_after_write(RaceError, party, cells, racing, verb)
         if self._checks.fences and party.family.async_proxy:
-            unfenced = written_at > _known(party, writer + self._order.width)
-            unfenced &= self._order.needs_proxy_fence.take(writer)
-            if unfenced.any():
-                why = "and no proxy fence (fence.proxy.async) lies between the two"
-                self._fail_after_write(MissingFenceError, party, cells, unfenced, verb, why)
+            self._check_fenced(party, cells, verb)
+
+    def _check_fenced(self, party: Party, cells: np.ndarray, verb: str) -> None:
+        writer = self._writer.take(cells)
+        unfenced = self._written_at.take(cells) > _known(party, writer + self._order.width)
+        unfenced &= self._order.needs_proxy_fence.take(writer)
+        if unfenced.any():
+            self._fail_after_write(MissingFenceError, party, cells, unfenced, verb)
 
     def _note_writing_threads(self, party: Party, cells: np.ndarray) -> None:
         self._writing_thread[cells] = _SEVERAL if party.threads is None else party.threads
@@ -149,16 +169,17 @@ class Shadow:
         ticks: np.ndarray,
         unchanged: np.ndarray | None = None,
     ) -> None:
-        """The clocks know only warps. This finds an access by another thread since the warp was last together."""
+        """The clocks know only cohorts. This finds an access by another thread since the cohort was last together."""
         recent = ticks > self._order.converged_at.take(party.rows)
         if not recent.any():
             return
         other = threads.take(cells)
-        racing = recent & (other != party.threads) & (other // self._warp_size == party.rows)
+        racing = recent & (other != party.threads) & (other // self._warp_size == party.rows // self._order.per_warp)
+        racing &= (other % self._warp_size > 0) & (party.rows % self._order.per_warp > 0)
         if unchanged is not None:
             racing &= ~unchanged.reshape(*cells.shape, -1).all(axis=2)
         if racing.any():
-            who, _, where = self._culprit(party, cells, racing)
+            who, where = self._culprit(party, cells, racing)
             lane = other[racing][0] % self._warp_size
             raise RaceError(
                 f"{who} {verb} {where} after a {noun} by its own lane {lane}, with no warp barrier between the two",
@@ -166,36 +187,59 @@ class Shadow:
             )
 
     def _check_history(
-        self, party: Party, cells: np.ndarray, verb: str, history: History, noun: str, exempt: np.ndarray | None = None
+        self,
+        party: Party,
+        cells: np.ndarray,
+        verb: str,
+        history: History,
+        noun: str,
+        exempt: np.ndarray | None = None,
+        fenced: bool = False,
     ) -> None:
+        """Each access in `history` must be over or, with `fenced`, have a proxy fence after it if it is a thread's."""
         for family, ticks in history.items():
-            racing = ticks.take(cells, axis=0) > _known_of(party, family)
+            if fenced and family.async_proxy:
+                continue
+            racing = ticks.take(cells, axis=0) > _known_of(party, family, fenced * self._order.width)
             if exempt is not None:
                 racing[exempt] = False
             if racing.any():
-                who, cell, where = self._culprit(party, cells, np.any(racing, axis=2))
-                member = int(np.argwhere(racing)[0][2])
-                other = family.title.format(member)
-                raise RaceError(
-                    f"{who} {verb} {where}, but the {noun} by {other} is not ordered before it",
-                    (f"the {noun} by {other}", self._order.site_at(ticks[cell, member])),
-                )
+                bad, member = np.any(racing, axis=2), int(np.argwhere(racing)[0][2])
+                earlier = _Earlier(noun, family.first + member, ticks[cells[bad][0], member])
+                self._fail(MissingFenceError if fenced else RaceError, party, cells, bad, verb, earlier)
 
     def _fail_after_write(
-        self, kind: type[SimulationError], party: Party, cells: np.ndarray, bad: np.ndarray, verb: str, why: str
+        self, kind: type[SimulationError], party: Party, cells: np.ndarray, bad: np.ndarray, verb: str
     ) -> NoReturn:
-        who, cell, where = self._culprit(party, cells, bad)
-        other = self._order.name(self._writer[cell])
-        raise kind(
-            f"{who} {verb} {where} after a write by {other}, {why}",
-            (f"the write by {other}", self._order.site_at(self._written_at[cell])),
-        )
+        cell = cells[bad][0]
+        self._fail(kind, party, cells, bad, verb, _Earlier("write", self._writer[cell], self._written_at[cell]))
 
-    def _culprit(self, party: Party, cells: np.ndarray, bad: np.ndarray) -> tuple[str, int, str]:
-        """The agent, the cell and the place in words, of the first bad access."""
+    def _fail(
+        self,
+        kind: type[SimulationError],
+        party: Party,
+        cells: np.ndarray,
+        bad: np.ndarray,
+        verb: str,
+        earlier: _Earlier,
+    ) -> NoReturn:
+        order, (noun, agent, tick) = self._order, earlier
+        (who, where), other = self._culprit(party, cells, bad), order.name(agent)
+        why = "which is not ordered before it"
+        if kind is MissingFenceError:
+            why = "and no proxy fence (fence.proxy.async) lies between the two"
+        elif party.clocks is order.clocks:
+            row = np.broadcast_to(party.rows, cells.shape)[bad][0]
+            if order.clocks[np.ix_([row, order.sibling[row]], [agent, order.sibling[agent]])].max() >= tick:
+                why += ": one lane stands for its warp only after a warp barrier (bar.warp.sync)"
+        message = f"{who} {verb} {where} after a {noun} by {other}, {why}"
+        raise kind(message, (f"the {noun} by {other}", order.site_at(tick)))
+
+    def _culprit(self, party: Party, cells: np.ndarray, bad: np.ndarray) -> tuple[str, str]:
+        """The agent and the place of the first bad access, in words."""
         cell = int(cells[bad][0])
         member = np.broadcast_to(party.members, cells.shape)[bad][0]
-        return party.family.title.format(member), cell, f"shared memory at offset {cell * self._cell_size}"
+        return party.family.name(member), f"shared memory at offset {cell * self.cell_size}"
 
 
 def _known(party: Party, entries: np.ndarray) -> np.ndarray:
@@ -203,6 +247,6 @@ def _known(party: Party, entries: np.ndarray) -> np.ndarray:
     return party.clocks.take(party.rows * party.clocks.shape[1] + entries)
 
 
-def _known_of(party: Party, family: Family) -> np.ndarray:
+def _known_of(party: Party, family: Family, half: int = 0) -> np.ndarray:
     """The entries of the accessor's clock for a whole family, along a last axis."""
-    return party.clocks[party.rows, family.first : family.first + family.count]
+    return party.clocks[party.rows, half + family.first : half + family.first + family.count]

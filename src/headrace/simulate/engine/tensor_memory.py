@@ -26,7 +26,7 @@ from .lanes import Lanes
 from .memory import POISON
 
 LANES, COLUMNS = 128, 512
-AGENTS_PER_WARP = 4
+AGENTS_PER_WARP = 5
 _CELL_LANES = 16  # no instruction touches fewer
 
 
@@ -48,8 +48,8 @@ class TensorMemory(Unit):
         self.words = np.full(LANES * COLUMNS // 2, POISON, np.uint64).view(np.uint32)
         self.families = {path: block.enlist(warps, path.value, async_proxy=True) for path in Path}
         self.may_allocate = True
-        self._fences = block.enlist(warps, "the tcgen05 fence of warp {}", async_proxy=True)
-        self._known_at_fence = np.zeros((warps, block.order.width), np.int32)
+        self._fences = block.enlist_by_cohort("the tcgen05 fence of warp {}", async_proxy=True)
+        self._known_at_fence = np.zeros((block.shape.cohort_count, block.order.width), np.int32)
         self._allocations: dict[range, Site] = {}
         self._allocated = np.zeros(LANES // _CELL_LANES * COLUMNS, bool)
         self._written_at, self._writer = (np.zeros(len(self._allocated), np.int32) for _ in range(2))
@@ -71,11 +71,11 @@ class TensorMemory(Unit):
                 return first
         return None
 
-    def free(self, warp: int, first: int, count: int) -> None:
+    def free(self, lanes: Lanes, first: int, count: int) -> None:
         if self._allocations.pop(range(first, first + count), None) is None:
             raise IllegalInstructionError(f"{count} columns of tensor memory from {first} on are not an allocation")
         cells = (np.arange(0, len(self._allocated), COLUMNS)[:, None] + np.arange(first, first + count)).ravel()
-        self._check_overwrite(warp, None, cells, "frees")
+        self._check_overwrite(lanes, None, cells, "frees")
         self._allocated[cells], self._written_at[cells] = False, 0
 
     def finish(self) -> None:
@@ -83,46 +83,49 @@ class TensorMemory(Unit):
             message = f"the block ends without freeing {len(columns)} columns of tensor memory"
             raise IllegalInstructionError(message, ("their allocation", site))
 
-    def read(self, warp: int, path: Path, cells: np.ndarray, tick: int, as_factor: bool = False) -> None:
+    def read(self, lanes: Lanes, path: Path, cells: np.ndarray, tick: int, as_factor: bool = False) -> None:
         """One warp's tensor-core operations run in order, except that a sum is not ready to be the next's factor."""
+        warp = int(lanes.warps[0])
         self._check_allocated(warp, cells)
         written_at = self._written_at[cells]
         if self.block.checks.uninitialized and not written_at.all():
             who = path.value.format(warp)
             raise UninitializedError(f"{who} reads {_place(cells[written_at.argmin()])}, which nothing has written")
         in_order = path is Path.CORE and not (as_factor and self._is_sum[cells].any())
-        self._check_after(warp, path, cells, "reads", self._writer[cells], written_at, in_order)
+        self._check_after(lanes, path, cells, "reads", self._writer[cells], written_at, in_order)
         agent = self.families[path].first + warp
         self._reads.setdefault(agent, np.zeros_like(self._writer))[cells] = tick
 
-    def write(self, warp: int, path: Path, cells: np.ndarray, tick: int, is_sum: bool = False) -> None:
+    def write(self, lanes: Lanes, path: Path, cells: np.ndarray, tick: int, is_sum: bool = False) -> None:
+        warp = int(lanes.warps[0])
         self._check_allocated(warp, cells)
-        self._check_overwrite(warp, path, cells, "writes")
+        self._check_overwrite(lanes, path, cells, "writes")
         self._written_at[cells], self._writer[cells] = tick, self.families[path].first + warp
         self._is_sum[cells] = is_sum
 
     def wait(self, lanes: Lanes, path: Path) -> None:
-        self.block.order.observe(self.block.rows(lanes), self.families[path].first + lanes.warps, self.block.tick())
+        agents = self.families[path].first + lanes.cohorts // self.block.shape.cohorts_per_warp
+        self.block.order.observe(self.block.rows(lanes), agents, self.block.tick())
 
     def fence_before_sync(self, lanes: Lanes) -> None:
-        self.block.order.observe(self.block.rows(lanes), self._fences.first + lanes.warps, self.block.tick())
+        self.block.order.observe(self.block.rows(lanes), self._fences.first + lanes.cohorts, self.block.tick())
 
     def fence_after_sync(self, lanes: Lanes) -> None:
-        self._known_at_fence[lanes.warps] = self.block.order.clocks[self.block.rows(lanes), : self.block.order.width]
+        self._known_at_fence[lanes.cohorts] = self.block.order.clocks[self.block.rows(lanes), : self.block.order.width]
 
     def _check_allocated(self, warp: int, cells: np.ndarray) -> None:
         allocated = self._allocated[cells]
         if not allocated.all():
             raise OutOfBoundsError(f"warp {warp} uses {_place(cells[allocated.argmin()])}, which is not allocated")
 
-    def _check_overwrite(self, warp: int, path: Path | None, cells: np.ndarray, verb: str) -> None:
-        self._check_after(warp, path, cells, verb, self._writer[cells], self._written_at[cells], True)
+    def _check_overwrite(self, lanes: Lanes, path: Path | None, cells: np.ndarray, verb: str) -> None:
+        self._check_after(lanes, path, cells, verb, self._writer[cells], self._written_at[cells], True)
         for agent, ticks in self._reads.items():
-            self._check_after(warp, path, cells, verb, np.full(len(cells), agent), ticks[cells], True)
+            self._check_after(lanes, path, cells, verb, np.full(len(cells), agent), ticks[cells], True)
 
     def _check_after(
         self,
-        warp: int,
+        lanes: Lanes,
         path: Path | None,
         cells: np.ndarray,
         verb: str,
@@ -131,21 +134,22 @@ class TensorMemory(Unit):
         in_order: bool,
     ) -> None:
         """Each cell's earlier access must be over. With `in_order`, those of this access's own agent need not be."""
-        order, checks = self.block.order, self.block.checks
+        order, checks, warp = self.block.order, self.block.checks, int(lanes.warps[0])
         if path and in_order:
             ticks = np.where(agents == self.families[path].first + warp, 0, ticks)
         if not ticks.any():
             return
-        known, by_threads = order.clocks[self.block.warps.first + warp], agents < self.families[Path.CORE].first
-        their_warps = (agents - self.families[Path.LOAD].first) % len(self._known_at_fence)
+        known, by_threads = order.clocks[self.block.rows(lanes)].min(axis=0), agents < self.families[Path.CORE].first
+        their_warps = (agents - self.families[Path.LOAD].first) % self.block.shape.warp_count
         foreign = ~by_threads | (their_warps != warp)
         faults: list[tuple[type[SimulationError], np.ndarray, str]] = []
         if checks.races:
             faults.append((RaceError, ticks > known[agents], "is not ordered before it"))
         if checks.tensor_fences:
-            unfenced = by_threads & foreign & (ticks > known[self._fences.first + their_warps])
+            fenced = known[self._fences.first :][: self._fences.count].reshape(-1, self._fences.per_warp).min(axis=1)
+            unfenced = by_threads & foreign & (ticks > fenced[their_warps])
             faults.append((MissingFenceError, unfenced, "has no tcgen05.fence::before_thread_sync after it"))
-            unfenced = foreign & (ticks > self._known_at_fence[warp, agents])
+            unfenced = foreign & (ticks > self._known_at_fence[lanes.cohorts].min(axis=0)[agents])
             faults.append((MissingFenceError, unfenced, "is not followed here by tcgen05.fence::after_thread_sync"))
         for kind, bad, why in faults:
             if bad.any():

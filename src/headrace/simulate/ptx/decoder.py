@@ -101,7 +101,7 @@ class Decoder:
         shared = range(SHARED_START, SHARED_START + size)
         stride, local = 1 << RANK_SHIFT, self.sizes["local"]
         agents = isa.agents(warps, self.uses_tensor_memory)
-        return Kernel(name, self.steps, registers, shared, stride, local, agents, independent_lanes=True)
+        return Kernel(name, self.steps, registers, shared, stride, local, agents)
 
     # Variables.
 

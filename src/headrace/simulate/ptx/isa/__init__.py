@@ -41,5 +41,5 @@ __all__ = [
 
 
 def agents(warps: int, uses_tensor_memory: bool) -> int:
-    """The asynchronous engines of a block: each warp's copies, bulk copies and `wgmma`, and those of mbarriers."""
-    return (3 + AGENTS_PER_WARP * uses_tensor_memory) * warps + COPY_AGENTS
+    """A block's asynchronous engines: each cohort's copies, each warp's bulk stores and `wgmma`, and mbarriers'."""
+    return (4 + AGENTS_PER_WARP * uses_tensor_memory) * warps + COPY_AGENTS

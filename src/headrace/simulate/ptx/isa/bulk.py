@@ -220,7 +220,7 @@ def _store(locate: Locate, source: Pointer, operation: str, kind: Type | None) -
         how = Access.READ | Access.WRITE | Access.STRONG if operation else Access.WRITE
         for thread, region in _regions(block, lanes, locate, source, how):
             one, warp = block.shape.only(thread), thread // 32
-            party = Party(groups.family, warp, block.order.clocks, block.warps.first + warp, block.tick())
+            party = Party(groups.family, warp, block.order.clocks, block.row(thread), block.tick())
             _, data = _read_shared(block, thread, region.addresses, party)
             note_use(block, region.map_address, party)
             groups.reads.issue(one, party.tick, None)
@@ -256,13 +256,13 @@ def _store_asynchronously(instruction: Instruction) -> Run:
     sources = instruction.sources(values, kind, count)
 
     def run(block: Block, lanes: Lanes) -> None:
-        for part, (named, _) in lanes.split(barrier.addresses(block), block.shape.warp):
+        for part, (named, _) in lanes.split(barrier.addresses(block), block.shape.cohort):
             host, signal = barrier.shared_host(block, part, named)
             addresses, data = (
                 part.pick(target.addresses(block)) + (signal - named),
                 gathered_bytes(block, part, sources, kind),
             )
-            host.unit(Mbarriers).copy_in(block, int(part.threads[0]), signal, addresses, data)
+            host.unit(Mbarriers).copy_in(block, int(part.threads[0]), signal, addresses, data, async_proxy=False)
 
     return run
 

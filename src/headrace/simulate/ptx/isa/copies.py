@@ -25,7 +25,7 @@ from .mbarriers import barriers_at
 class _Copies(Unit):
     def __init__(self, block: Block) -> None:
         super().__init__(block)
-        self.family = block.enlist(block.shape.warp_count, "the cp.async of warp {}")
+        self.family = block.enlist_by_cohort("the cp.async of warp {}")
         self.queue = GroupQueue(block, self.family)
 
     def hurry(self) -> None:
@@ -116,7 +116,7 @@ def _arrive_when_done(instruction: Instruction) -> Run:
 
     def completion(block: Block, lanes: Lanes) -> Completion:
         copies, tick, issuer = block.unit(_Copies), block.tick(), block.order.release(block.rows(lanes))
-        agents = copies.family.first + lanes.warps
+        agents = copies.family.first + lanes.cohorts
         return Completion(lambda: copies.queue.land_through(lanes, tick), agents, tick, issuer, arrivals=lanes.count)
 
     def run(block: Block, lanes: Lanes) -> None:

@@ -114,6 +114,17 @@ def _transposed(words: Vector) -> Vector:
     return np.ascontiguousarray(words).view(np.uint16).reshape(-1, 8, 8).transpose(0, 2, 1).copy().view(np.uint32)
 
 
+def _load_rows(block: Block, threads: Vector, at: Vector) -> Vector:
+    """A row counts as read by the lane that names it. But once lanes have written single words, each may be getting
+    back just its own, and so a word counts as read by the lane that gets it."""
+    memory = block.shared
+    if not memory.shadow or memory.shadow.cell_size > 4:
+        return memory.load(block, threads, at, 16, Access.READ)
+    memory.check_alignment(threads, at, 16)
+    getters = (threads // 32 * 32 + threads % 8 * 4)[:, None] + np.arange(4)
+    return memory.load(block, getters.ravel(), (at[:, None] + np.arange(0, 16, 4)).ravel(), 4, Access.READ)
+
+
 @handles("ldmatrix", "stmatrix")
 def _transfer(instruction: Instruction) -> Run:
     instruction.ignore("sync", "aligned")
@@ -131,7 +142,7 @@ def _transfer(instruction: Instruction) -> Run:
         rows = lanes if count == 4 else lanes.where(block.shape.lane < 8 * count)  # the threads that give addresses
         memory, at = block.shared, rows.pick(pointer.addresses(block)) - window
         if loads:
-            words = memory.load(block, rows.threads, at, 16, Access.READ).view(np.uint32)
+            words = _load_rows(block, rows.threads, at).view(np.uint32)
             words = (_transposed(words) if transposes else words).reshape(-1, count, 32)
             block.unstack(registers, lanes.spread(words.transpose(0, 2, 1).reshape(-1, count)).T, lanes)
         else:

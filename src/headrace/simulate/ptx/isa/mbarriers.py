@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Mbarriers(Unit):
             self._require_idle(barrier, f"{barrier.name} is discarded")
 
     def find(self, user: Block, lanes: Lanes, address: int) -> PhaseBarrier:
-        shared, threads = self.block.shared, lanes.warps * 32
+        shared, threads = self.block.shared, lanes.representatives
         offsets = shared.locate(lanes.threads[:1], np.array([address]), 8, writing=True)
         if address not in self._barriers or shared.gather(offsets, 8).tobytes() != _IN_USE.tobytes():
             fault = "was overwritten" if address in self._barriers else "is not initialized"
@@ -54,14 +55,22 @@ class Mbarriers(Unit):
         shared.note(user, threads, offsets.repeat(len(threads)), 8, _ATOMIC)
         return self._barriers[address]
 
-    def copy_in(self, user: Block, thread: int, barrier_address: int, addresses: np.ndarray, data: np.ndarray) -> Party:
+    def copy_in(
+        self,
+        user: Block,
+        thread: int,
+        barrier_address: int,
+        addresses: np.ndarray,
+        data: np.ndarray,
+        async_proxy: bool = True,
+    ) -> Party:
         """Starts an asynchronous write of a row of `data` to each address, whose bytes the barrier will count."""
         shared, lanes, size = self.block.shared, user.shape.only(thread), data.shape[1]
         barrier = self.find(user, lanes, barrier_address)
         offsets = shared.locate(np.broadcast_to(thread, addresses.shape), addresses, size, writing=True)
         member = self._agents.setdefault(barrier_address, len(self._agents) % COPY_AGENTS)
-        row = int(user.rows(lanes)[0])
-        party = Party(self._family, member, user.order.clocks, row, user.tick())
+        family = self._family if async_proxy else replace(self._family, async_proxy=False)
+        party = Party(family, member, user.order.clocks, user.row(thread), user.tick())
         if shared.shadow:
             shared.shadow.write(party, offsets, size)
         agent, issuer = self._family.first + member, user.order.release(user.rows(lanes))

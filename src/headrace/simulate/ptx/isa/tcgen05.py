@@ -125,7 +125,7 @@ class _Operation:
 
     def __init__(self, block: Block, thread: int) -> None:
         self.block, self.thread, self.warp, self.tick = block, thread, thread // 32, block.tick()
-        self.memory = block.unit(TensorMemory)
+        self.lanes, self.memory = block.shape.only(thread), block.unit(TensorMemory)
 
     def value(self, register: int) -> int:
         return int.from_bytes(self.block.registers[register][self.thread].tobytes(), "little")
@@ -139,18 +139,18 @@ class _Operation:
         block, shared = self.block, self.block.shared
         shared.check_bounds(np.broadcast_to(self.thread, offsets.shape), offsets, size, writing=False)
         if shared.shadow:
-            family, row = self.memory.families[Path.CORE], block.warps.first + self.warp
+            family, row = self.memory.families[Path.CORE], block.row(self.thread)
             shared.shadow.read(Party(family, self.warp, block.order.clocks, row, self.tick), offsets, size)
         return shared.gather(offsets, size)
 
     def read(self, patch: Patch, address: int, as_factor: bool = True) -> Vector:
         places, cells = patch.at(address)
-        self.memory.read(self.warp, Path.CORE, cells, self.tick, as_factor)
+        self.memory.read(self.lanes, Path.CORE, cells, self.tick, as_factor)
         return self.memory.words[places]
 
     def write(self, patch: Patch, address: int, words: Vector, is_sum: bool) -> None:
         places, cells = patch.at(address)
-        self.memory.write(self.warp, Path.CORE, cells, self.tick, is_sum)
+        self.memory.write(self.lanes, Path.CORE, cells, self.tick, is_sum)
         self.memory.words[places] = words
 
     def shared_factor(self, factor: _Factor, descriptor: int) -> Vector:

@@ -110,7 +110,7 @@ def _free(instruction: Instruction) -> Run:
         require_whole_warps(block, lanes)
         for warp in lanes.warps.tolist():
             first, count = (_agreed(block.registers[r].view(np.uint32), warp, "operands") for r in operands)
-            block.unit(TensorMemory).free(warp, first, count)
+            block.unit(TensorMemory).free(block.shape.whole_warp(warp), first, count)
 
     return run
 
@@ -165,10 +165,10 @@ def _move(instruction: Instruction) -> Run:
                 )
             places, cells = patch.at(address)
             if loads:
-                memory.read(warp, Path.LOAD, cells, tick)
+                memory.read(block.shape.whole_warp(warp), Path.LOAD, cells, tick)
                 rows[:, warp] = memory.words[places]
             else:
-                memory.write(warp, Path.STORE, cells, tick)
+                memory.write(block.shape.whole_warp(warp), Path.STORE, cells, tick)
                 memory.words[places] = rows[:, warp]
         if loads:
             block.unstack(data, rows.reshape(count, -1).view(np.uint32), lanes)

@@ -35,9 +35,9 @@ class _Version:
 
     site: Site
     released: tuple[int, int] | None = None
-    """The warp that released it, and when."""
+    """The cohort that released it, and when."""
     acquired: dict[int, int] = field(default_factory=dict)
-    """By warp, the tick of its first acquiring fence."""
+    """By cohort, the tick of its first acquiring fence."""
     users: dict[int, int] = field(default_factory=dict)
     """By agent, the tick of its last copy."""
 
@@ -54,17 +54,13 @@ def _versions(block: Block) -> dict[int, _Version]:
     return block.cluster.blocks[0].unit(_WrittenMaps).versions
 
 
-def _warp(block: Block, thread: int) -> int:
-    return block.warps.first + thread // 32
-
-
 def fetch_map(block: Block, thread: int, address: int) -> TensorMap:
     memory = block.launch.memory
     memory.check_alignment(np.array([thread]), np.array([address]), 64)
     data = memory.box(block, thread, address, (tensor_maps.SIZE,), (1,), Access.READ).tobytes()
     if block.checks.fences and (version := _versions(block).get(address)):
-        clock, own = block.order.clocks[_warp(block, thread)], block.rows(block.shape.everyone).tolist()
-        if not any(warp in own and clock[warp] >= tick for warp, tick in version.acquired.items()):
+        clock, own = block.order.clocks[block.row(thread)], block.rows(block.shape.everyone).tolist()
+        if not any(row in own and clock[row] >= tick for row, tick in version.acquired.items()):
             fence = "acquire" if version.released else "release"
             raise MissingFenceError(
                 f"thread {thread} uses a tensor map with no fence.proxy.tensormap::generic.{fence} since its write",
@@ -81,7 +77,7 @@ def note_use(block: Block, address: int, party: Party) -> None:
 def _rewrite(block: Block, thread: int, address: int) -> _Version:
     if block.checks.races and (old := _versions(block).get(address)):
         for agent, tick in old.users.items():
-            if block.order.clocks[_warp(block, thread), agent] < tick:
+            if block.order.clocks[block.row(thread), agent] < tick:
                 message = f"thread {thread} rewrites a tensor map that {block.order.name(agent)} may still be using"
                 raise RaceError(message, ("the copy", block.order.site_at(tick)))
     _versions(block)[address] = version = _Version(block.step.site)
@@ -112,6 +108,7 @@ def _replace(instruction: Instruction) -> Run:
 
 @handles("tensormap.cp_fenceproxy")
 def _publish(instruction: Instruction) -> Run:
+    """The warp makes this copy as one, so it needs no warp barrier on either side."""
     instruction.ignore("global", "shared::cta", "tensormap::generic", "release", "sync", "aligned", *SCOPES)
     target_text, source_text, _ = instruction.expect(3)
     target, source = instruction.pointer(target_text, "global"), instruction.pointer(source_text, "shared")
@@ -119,11 +116,13 @@ def _publish(instruction: Instruction) -> Run:
 
     def run(block: Block, lanes: Lanes) -> None:
         require_whole_warps(block, lanes)
+        block.order.converge(block.rows(lanes))
         for thread in (32 * lanes.warps).tolist():
             threads, address = np.full(len(_PIECES), thread), target.of(block, thread)
             data = block.shared.load(block, threads, source.of(block, thread) + _PIECES, 16, Access.READ)
             block.launch.memory.store(block, threads, address + _PIECES, data, Access.WRITE)
-            _rewrite(block, thread, address).released = _warp(block, thread), block.tick()
+            _rewrite(block, thread, address).released = block.row(thread), block.tick()
+        block.order.converge(block.rows(lanes))
 
     return run
 
@@ -140,9 +139,9 @@ def _fence(instruction: Instruction) -> Run:
         for part, (address,) in lanes.split(pointer.addresses(block)):
             if (version := _versions(block).get(address)) and version.released:
                 releaser, tick = version.released
-                for warp in block.rows(part).tolist():
-                    if block.order.clocks[warp, releaser] >= tick:
-                        version.acquired.setdefault(warp, block.tick())
+                for row in block.rows(part).tolist():
+                    if block.order.clocks[row, releaser] >= tick:
+                        version.acquired.setdefault(row, block.tick())
 
     return acquire
 

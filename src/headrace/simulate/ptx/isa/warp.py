@@ -41,10 +41,12 @@ def _members(instruction: Instruction, text: str) -> Members:
 
 @handles("bar.warp.sync")
 def _sync_warp(instruction: Instruction) -> Run:
+    """The only one here that orders accesses to memory."""
     members = _members(instruction, instruction.expect(1)[0])
 
     def run(block: Block, lanes: Lanes) -> None:
         members(block, lanes)
+        block.order.converge(block.rows(lanes))
 
     return run
 

@@ -46,14 +46,15 @@ class _TensorCores(Unit):
     def __init__(self, block: Block) -> None:
         super().__init__(block)
         groups = -(-block.shape.warp_count // WARPS_PER_GROUP)
-        self.family = block.enlist(groups, "the wgmma of warp group {}", async_proxy=True)
-        self.queue = GroupQueue(block, self.family, WARPS_PER_GROUP)
+        self.family = block.enlist(block.shape.warp_count, "the wgmma of warp {}", async_proxy=True)
+        self.queue = GroupQueue(block, self.family)
         self._claims: list[dict[int, _Claim]] = [{} for _ in range(groups)]
         self._unfenced: list[dict[int, Site] | None] = [None] * groups  # registers written since the last fence
+        self._read: list[dict[int, Site]] = [{} for _ in range(groups)]  # and those read
 
     def fence(self, lanes: Lanes) -> None:
         for group in lanes.warp_groups:
-            self._unfenced[group] = {}
+            self._unfenced[group], self._read[group] = {}, {}
 
     def claim(self, lanes: Lanes, accumulators: list[int], factors: list[int], tick: int) -> None:
         operation, checks = self.queue.issue(lanes, tick, None), self.block.checks
@@ -64,6 +65,9 @@ class _TensorCores(Unit):
             if checks.fences and unfenced and (stale := unfenced.keys() & {*accumulators, *factors}):
                 message = f"warp group {group} wrote a register of this wgmma after the last wgmma.fence"
                 raise MissingFenceError(message, ("the write", unfenced[min(stale)]))
+            if checks.fences and (stale := self._read[group].keys() & accumulators):
+                message = f"warp group {group} read an accumulator of this wgmma after the last wgmma.fence"
+                raise MissingFenceError(message, ("the read", self._read[group][min(stale)]))
             self._check(claims, lanes, factors, "reads", _Role.FACTOR)
             claims.update(dict.fromkeys(factors, _Claim(operation, _Role.FACTOR)))
             claims.update(dict.fromkeys(accumulators, _Claim(operation, _Role.ACCUMULATOR)))
@@ -74,6 +78,7 @@ class _TensorCores(Unit):
             self._check(self._claims[group], lanes, writes, "writes", _Role.COPY)
             for register in writes:
                 self._claims[group].pop(register, None)
+            self._read[group].update(dict.fromkeys(reads, self.block.step.site))
             if (unfenced := self._unfenced[group]) is not None:
                 unfenced.update(dict.fromkeys(writes, self.block.step.site))
 
@@ -87,6 +92,7 @@ class _TensorCores(Unit):
             else:
                 self._check(claims, lanes, [target], "writes", _Role.COPY)
                 claims.pop(target, None)
+            self._read[group].pop(target, None)
             if unfenced and source in unfenced:
                 unfenced[target] = unfenced[source]
             elif unfenced:
@@ -154,11 +160,13 @@ def _descriptor(block: Block, register: int, group: int) -> int:
 
 
 def _read_operands(block: Block, group: int, tick: int, offsets: Vector) -> Vector:
-    shared, first = block.shared, block.warps.first + WARPS_PER_GROUP * group
+    """Each warp starts its share when it gets there, and waits only for that. All four are taken to read everything."""
+    shared, first = block.shared, block.row(group * _THREADS)
     shared.check_bounds(np.broadcast_to(group * _THREADS, offsets.shape), offsets, 16, writing=False)
-    if shared.shadow:  # each warp starts its share when it gets there, so a write must come before all four
-        known = block.order.clocks[first : first + WARPS_PER_GROUP].min(axis=0, keepdims=True)
-        shared.shadow.read(Party(block.unit(_TensorCores).family, group, known, 0, tick), offsets, 16)
+    if shared.shadow:
+        known = block.order.clocks[first : first + WARPS_PER_GROUP * block.order.per_warp].min(axis=0, keepdims=True)
+        party = Party(block.unit(_TensorCores).family, WARPS_PER_GROUP * group, known, 0, tick, span=WARPS_PER_GROUP)
+        shared.shadow.read(party, offsets, 16)
     return shared.gather(offsets, 16)
 
 
