@@ -1,18 +1,23 @@
 """Shared memory is allocated, and barriers are placed, from the touches that lowering leaves."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
-from compiling import blank, check, on_both_chips, whole
+from compiling import blank, check, on_both_chips, tile, whole
 
 import headrace as triton
 import headrace.language as tl
 from headrace.lower.memory.allocate import allocate
 from headrace.lower.memory.barriers import place_barriers
+from headrace.lower.memory.warp_barriers import SIGNAL
 from headrace.thread import Instr, Region, ThreadBuilder, Touch, Use
 
 USES = {"r": Use.READ, "w": Use.WRITE, "engine": Use.ENGINE_READ, "done": Use.READ_DONE}
+USES |= {"copy": Use.ENGINE_WRITE}
+KINDS = {"a": {}, "b": {}, "signal": {}, "own": {"by_warps": True}}
+KINDS |= {name: {"signalled": True} for name in ("channel", "full", "empty")}
 
 
 def build(b, steps, regions):
@@ -22,18 +27,18 @@ def build(b, steps, regions):
             b.loop([], [], lambda _, body=step: (build(b, body, regions) or [], 1))
         else:
             use, name, *owner = step.split()
-            b.touch(regions[name], USES[use], *owner)
+            b.touch(regions[name], USES[use], *[SIGNAL if each == "itself" else each for each in owner])
 
 
 def with_barriers(*steps):
-    b, regions = ThreadBuilder(), {name: Region(4096, 16, name) for name in "ab"}
+    b, regions = ThreadBuilder(), {name: Region(4096, 16, name, **kind) for name, kind in KINDS.items()}
     build(b, steps, regions)
     allocate(b.top, 1 << 20)
     place_barriers(b.top, lambda first, second: False)
-    marks = {None: "|", "shared": "fence|"}
+    marks = {("barrier", None): "|", ("barrier", "shared"): "fence|", ("warp_barrier", None): ":"}
     names = {use: name for name, use in USES.items()}
     nodes = [node for node in b.top.walk() if isinstance(node, Instr | Touch)]
-    return " ".join(marks[node.detail] if isinstance(node, Instr) else names[node.use] for node in nodes)
+    return " ".join(marks[node.op, node.detail] if isinstance(node, Instr) else names[node.use] for node in nodes)
 
 
 @pytest.mark.parametrize(
@@ -49,10 +54,34 @@ def with_barriers(*steps):
         ([["w a", "r a"]], "| w | r"),
         (["w a", ["r a"]], "w | r"),
         (["w a", "engine a", "done a", "w a"], "w fence| engine done | w"),
+        (["r a", "copy a"], "r fence| copy"),
+        (["w signal itself", "copy signal"], "w | copy"),  # engines reach a signal as threads do
+        (["w a", ["w b", "engine a", "engine b", "done b"]], "w | w fence| engine engine done"),  # none before the loop
     ],
     ids=str,
 )
 def test_a_barrier_stands_before_the_first_access_that_conflicts(steps, expected):
+    assert with_barriers(*steps) == expected
+
+
+WAIT, ARRIVE = "r full itself", "w empty itself"
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ([WAIT, "r channel", ARRIVE], "r r : w"),
+        ([WAIT, "engine channel", "done channel", ARRIVE], "r engine done w"),  # only a dot has read it
+        ([WAIT, ARRIVE], "r : w"),  # some lanes may still be waiting
+        (["w channel", ARRIVE, ARRIVE], "w : w w"),
+        (["r channel", "w a", "r a", ARRIVE], "r w | r w"),
+        ([[ARRIVE, "r channel"]], ": w r"),
+        (["engine own", "done own", "w own"], "engine done : w"),
+        (["engine own", "done own"], "engine done"),
+    ],
+    ids=str,
+)
+def test_a_warp_barrier_stands_where_one_lane_acts_for_what_others_did(steps, expected):
     assert with_barriers(*steps) == expected
 
 
@@ -99,6 +128,16 @@ def test_a_thread_that_reads_back_only_its_own_stores_needs_no_barrier_between()
 
 
 @triton.jit
+def two_scalars(out, n):
+    tl.store(out + n, 1)
+    tl.store(out + 1, 2)
+
+
+def test_stores_of_scalars_are_one_threads_and_need_no_barrier():
+    assert not check(two_scalars, blank(2, dtype="int32"), 1).instructions("bar")
+
+
+@triton.jit
 def two_boxes(x, out, n):
     boxes = tl.make_tensor_descriptor(x, [256, 64], [64, 1], [64, 64])
     total = tl.zeros((64, 64), tl.float32)
@@ -114,3 +153,32 @@ def test_a_bulk_copy_is_fenced_from_the_reads_of_what_it_overwrites():
     before_the_copy = trip[: trip.index("cp.async.bulk.tensor")]
 
     assert "fence.proxy.async.shared::cta;\n\tbar.sync" in before_the_copy
+
+
+@triton.jit
+def product(a, b, c, n, DECAY: tl.constexpr):
+    acc = tl.zeros((64, 32), tl.float32)
+    for i in tl.range(n, warp_specialize=True):
+        acc = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), tl.load(b + i * 2048 + tile(64, 32)), acc * DECAY)
+    tl.store(c + tile(64, 32), acc)
+
+
+def specialised(chip, decay):
+    return check(
+        product, whole(5, 64, 64), whole(5, 64, 32), blank(64, 32), 5, DECAY=decay, infer_boxes=True, chip=chip
+    )
+
+
+def test_a_channel_that_only_engines_use_needs_no_fence_and_no_warp_barrier():
+    ptx = specialised("sm_90", 1).ptx
+
+    assert "mbarrier.arrive.shared" in ptx
+    assert "bar.warp.sync" not in ptx
+    assert "fence.proxy" not in ptx[: ptx.index("wgmma")]
+
+
+def test_a_read_and_the_next_write_of_tensor_memory_share_their_fences():
+    order = " ".join(specialised("sm_100", 2).instructions(r"tcgen05\.(?:fence|ld|st)|bar\.warp|mbarrier\.arrive\."))
+    order = re.sub(r"tcgen05\.(fence::)?|[._]\S*", "", order)
+
+    assert "after ld st before bar mbarrier" in order

@@ -22,6 +22,7 @@ back end prints; `dtype` is that of the operands.
     "barrier"       of all the threads that run this code. With a `detail` of "shared" or "global", each first makes
                     its writes to that memory visible to the asynchronous engines
     "cluster_barrier"   likewise, of all the threads of a cluster's blocks
+    "warp_barrier"  of the lanes of one warp
     "asm"           the vendor's own text in `detail`, where $0, $1, ... are the results and then the arguments
 """
 

@@ -37,4 +37,6 @@ class Nvidia:
 
     def print(self, code: Code, plan: LaunchPlan) -> str:
         gather_bytes(code)
+        if self.target.tensor_columns:
+            tensor_memory.merge_fences(code)
         return print_module(code, plan, self.target, self.options, self.declarations.values())

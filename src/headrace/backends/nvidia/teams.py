@@ -22,7 +22,7 @@ def team(cx: Lowering, op: ir.Team) -> None:
         cx.warps, cx.warp = op.warps, b.and_(cx.warp, op.warps - 1)
         cx.thread = b.and_(cx.thread, op.warps * cx.target.lanes - 1)
         cx.run(op.body)
-        if op.body.find(ir.CopyAsync):
+        if any(arrival.after_copies for arrival in op.body.find(ir.Arrive)):  # PTX is silent on ending before them
             b.asm("cp.async.wait_all;")
 
     def group() -> None:
@@ -39,9 +39,9 @@ def team(cx: Lowering, op: ir.Team) -> None:
         for index in dict.fromkeys(host.index for host in cx.kernel.find(ir.HostMap)):  # while signals are initialised
             address = b.special("tensor_map", index, 64)
             b.asm("prefetch.tensormap [$0];", [address], when=b.compare("eq", U32, cx.thread, cx.target.lanes))
-        b.emit("barrier", detail="shared")  # every team sees the signals initialised
         if op.paired:
-            b.asm("fence.mbarrier_init.release.cluster;\n\t" + _PAIR_BARRIER)
+            b.asm("fence.mbarrier_init.release.cluster;")
+        b.emit("cluster_barrier" if op.paired else "barrier")  # every team sees the signals initialised
     b.branch(b.compare("lt", U32, b.sub(cx.warp, op.first_warp), op.next_warp - op.first_warp), group, final=True)
     cx.warps, cx.thread, cx.warp = whole
 

@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from headrace.analysis.effects import ANYWHERE, Roots
+from headrace.lower.memory.warp_barriers import BARRIERS, SIGNAL, place_warp_barriers
 from headrace.thread import Branch, Code, Instr, Kind, Loop, Node, Region, Touch, Use
-
-_BARRIERS = ("barrier", "cluster_barrier")
-SIGNAL = "a signal"  # the owner in a wait for one. Engines reach signals as threads do, so it needs no fence
 
 _WRITING = (Use.WRITE, Use.COPY_IN, Use.ENGINE_WRITE)
 _READING = (Use.READ, Use.ENGINE_READ)
@@ -61,9 +59,20 @@ def _space(region: Region) -> str:
     return "shared" if region.roots is None else "global"
 
 
+def _first_of_its_op(code: Code, node: Node) -> Node:
+    """An engine's op touches several regions before it does anything. A barrier in front of them serves them all."""
+    for earlier in reversed(code.nodes[: code.nodes.index(node)]) if isinstance(node, Touch) else ():
+        if isinstance(earlier, Touch) and earlier.use in _BY_ENGINES:
+            node = earlier
+        elif not isinstance(earlier, Instr) or earlier.kind is not Kind.PURE:
+            break
+    return node
+
+
 def place_barriers(code: Code, known_apart: Callable[[Roots, Roots], bool]) -> None:
     """Shared memory must have been allocated. `known_apart` tells whether arguments are guarded against overlapping."""
     Placer(code, known_apart).follow(code, State())
+    place_warp_barriers(code)
 
 
 class Placer:
@@ -77,7 +86,7 @@ class Placer:
 
     def follow(self, code: Code, state: State) -> State:
         if code not in self.relevant:
-            self.relevant[code] = [node for node in code.nodes if not isinstance(node, Instr) or node.op in _BARRIERS]
+            self.relevant[code] = [node for node in code.nodes if not isinstance(node, Instr) or node.op in BARRIERS]
         for node in list(self.relevant[code]):
             if isinstance(node, Instr):
                 state = state.after(node)
@@ -93,8 +102,10 @@ class Placer:
     def insert(self, code: Code, before: Node, state: State) -> State:
         barrier = Instr(self.opcode, None, (), kind=Kind.EFFECT, location=getattr(before, "location", None))
         self.wanted += 1
-        for nodes in () if self.dry else (code.nodes, self.relevant[code]):
-            nodes.insert(nodes.index(before), barrier)
+        if not self.dry:
+            before = _first_of_its_op(code, before)
+            for nodes in code.nodes, self.relevant[code]:
+                nodes.insert(nodes.index(before), barrier)
         return state.after(barrier)
 
     def touch(self, code: Code, touch: Touch, state: State) -> State:
@@ -108,10 +119,10 @@ class Placer:
         uncovered, unfenced = state.uncovered, state.unfenced.difference(stale)
         if touch.use in _RECORDED:
             uncovered |= {Access(touch.region, _RECORDED[touch.use], touch.owner)}
-        if self.has_engines and not touch.region.by_warps and not touch.region.tensor:
+        if self.has_engines and not (touch.region.by_warps or touch.region.tensor or touch.owner == SIGNAL):
             if touch.use in (Use.WRITE, Use.WRITE_DONE):
                 unfenced |= {Unfenced(touch.region, True)}
-            elif touch.use is Use.READ and touch.region.roots is None and touch.owner != SIGNAL:
+            elif touch.use is Use.READ and touch.region.roots is None:
                 unfenced |= {Unfenced(touch.region, False)}
         return State(uncovered, unfenced)
 
@@ -142,7 +153,7 @@ class Placer:
     def conflict(self, old: Access, touch: Touch) -> bool:
         if touch.use not in _WRITING and not (old.wrote and touch.use in _READING):
             return False
-        if old.region is touch.region:
+        if old.region is touch.region and not (old.wrote and old.owner == SIGNAL):
             same_threads = old.owner is not None and old.owner == touch.owner
             another_slot = old.wrote and touch.use in (Use.COPY_IN, Use.ENGINE_WRITE) and old.region.roots is None
             if same_threads or another_slot or old.region.by_warps:

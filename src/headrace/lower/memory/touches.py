@@ -40,4 +40,4 @@ class GlobalTouches:
             elif isinstance(op, ir.Atomic) and op.kind not in ("exchange", "cas") and not self.cx.is_used(op.result):
                 b.touch(region, Use.WRITE, op.kind)  # those of one kind may happen in any order
             else:
-                b.touch(region, Use.WRITE, PerTrip(op.pointer))
+                b.touch(region, Use.WRITE, PerTrip(op.pointer) if op.pointer.shape else ("thread", 0))

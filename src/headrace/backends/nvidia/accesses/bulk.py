@@ -14,7 +14,7 @@ from headrace.backends.nvidia.accesses.rows import copy_rows
 from headrace.ir import U32, Value
 from headrace.layout import axis_bits, combine
 from headrace.lower.context import Lowering, Rules, View
-from headrace.lower.memory.barriers import SIGNAL
+from headrace.lower.memory.warp_barriers import SIGNAL
 from headrace.thread import Kind, Operand, Region, Use
 
 RULES = Rules()
@@ -22,7 +22,6 @@ RULES = Rules()
 _ELEMENT_CODES = {ir.U32: 2, ir.I32: 3, ir.U64: 4, ir.I64: 5, ir.F16: 6, ir.F32: 7, ir.F64: 9, ir.BF16: 10}
 _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 
-_WARP_SYNC = "bar.warp.sync 0xffffffff;"
 _FENCE = "fence.proxy.async.shared::cta;"
 _WAIT = """{
 \t.reg .pred done;
@@ -52,7 +51,7 @@ def signal_address(cx: Lowering, signals: Value, slot: Value) -> Operand:
 def alloc_signals(cx: Lowering, op: ir.AllocSignals) -> None:
     b, region = cx.b, Region(8 * op.slots, 8, "the signals of a ring", op.location, signalled=op.signalled)
     cx.views[op.result] = View(region, b.address(region), ir.buffer_of(op.result))
-    b.touch(region, Use.WRITE)
+    b.touch(region, Use.WRITE, SIGNAL)
     for slot in range(op.slots):
         text = f"mbarrier.init.shared::cta.b64 [$0+{8 * slot}], {op.arrivals};"
         b.asm(text, [b.address(region)], when=b.compare("eq", U32, cx.thread, 0))
@@ -87,7 +86,7 @@ def arrive(cx: Lowering, op: ir.Arrive) -> None:
         return
     if op.fence:
         b.asm(_FENCE)
-    b.asm(_WARP_SYNC)  # one lane speaks for all
+    b.touch(cx.views[op.signals].region, Use.WRITE, SIGNAL)
     speaker = b.and_(b.compare("eq", U32, cx.lane, 0), when, 1)
     b.asm("mbarrier.arrive.shared::cta.b64 _, [$0];", [signal], when=speaker)
     if op.paired:  # second, or the peer could refill, and its readers be counted here before we are
@@ -141,7 +140,8 @@ def copy_box_in(cx: Lowering, op: ir.CopyBoxIn) -> None:
 def copy_box_out(cx: Lowering, op: ir.CopyBoxOut) -> None:
     cx.b.touch(cx.views[op.view].region, Use.ENGINE_READ)
     if op.bands:
-        cx.b.asm(f"{_FENCE}\n\t{_WARP_SYNC}")
+        cx.b.asm(_FENCE)
+        cx.b.emit("warp_barrier")
     rank, issuer = len(op.shape), elected(cx) if op.bands else _issuer(cx)
     verb, kind = ("cp.reduce", f".{op.reduce}") if op.reduce else ("cp", "")
     opcode = f"{verb}.async.bulk.tensor.{rank}d.global.shared::cta{kind}.bulk_group"
@@ -157,8 +157,6 @@ def copy_box_out(cx: Lowering, op: ir.CopyBoxOut) -> None:
 @RULES.rule(ir.WaitStores)
 def wait_stores(cx: Lowering, op: ir.WaitStores) -> None:
     cx.b.asm(f"cp.async.bulk.wait_group{'' if op.written else '.read'} {op.pending};")
-    if any(cx.views[buffer].region.by_warps for buffer in op.buffers):
-        cx.b.asm(_WARP_SYNC)
     for buffer in op.buffers:
         cx.b.touch(cx.views[buffer].region, Use.READ_DONE)
 
@@ -195,11 +193,11 @@ def build_map(cx: Lowering, op: ir.BuildMap) -> None:
 
     def build() -> None:
         b.store_shared(b.add(draft, b.shl(cx.lane, 2)), [0], 32)
-        b.asm(_WARP_SYNC)
+        b.emit("warp_barrier")
         writer = b.compare("eq", U32, cx.lane, 0)
         for name, operands, value in fields:
             b.asm(f"tensormap.replace.tile.{name}.shared::cta.b1024.{operands};", [draft, value], when=writer)
-        b.asm(_WARP_SYNC)
+        b.emit("warp_barrier")
         publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
         b.asm(f"{publish} [$0], [$1], 128;", [address, draft])
         b.asm("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", [address])

@@ -13,7 +13,7 @@ from headrace import ir
 from headrace.ir import U32, TensorBuffer, Value
 from headrace.layout import Layout, combine
 from headrace.lower.context import Lowering, Rules
-from headrace.thread import Kind, Operand, Region, Use
+from headrace.thread import Branch, Code, Instr, Kind, Loop, Operand, Region, Use
 from headrace.thread.integers import split
 
 RULES = Rules()
@@ -51,7 +51,6 @@ def reserve_columns(cx: Lowering, op: ir.ReserveColumns) -> None:
     def reserve() -> None:
         b.asm(f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$0], {op.columns};", [b.address(region)])
         b.asm("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
-        b.asm(_FENCE_BEFORE_SYNC)
 
     b.touch(region, Use.WRITE)
     b.branch(b.compare("eq", U32, cx.warp, op.warp), reserve)
@@ -129,3 +128,19 @@ def write_tensor(cx: Lowering, op: ir.WriteTensor) -> None:
 
     b.touch(view.region, Use.WRITE, None if layout.copies else layout)
     b.branch(b.compare("eq", U32, b.and_(cx.warp, layout.copies >> 7 << 2), 0), write)
+
+
+def merge_fences(code: Code) -> None:
+    """Accesses with no other effect between them share one pair of fences. Runs once barriers are placed."""
+    needless: set[Instr] = set()
+    closing: Instr | None = None
+    for node in code.nodes:
+        if isinstance(node, Loop | Branch):
+            closing = None
+            for inner in node.codes:
+                merge_fences(inner)
+        elif isinstance(node, Instr) and node.kind is Kind.EFFECT:
+            if closing and node.detail == FENCE_AFTER_SYNC:
+                needless |= {closing, node}
+            closing = node if node.detail == _FENCE_BEFORE_SYNC else None
+    code.nodes = [node for node in code.nodes if node not in needless]

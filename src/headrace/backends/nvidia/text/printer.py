@@ -185,6 +185,8 @@ class _Printer:
                 return f"red.shared.add.u32 [{args[0]}+{detail}], {args[1]};"
             case "cluster_barrier":
                 return f"{_FENCES[detail]}barrier.cluster.arrive.aligned;\n\tbarrier.cluster.wait.aligned;"
+            case "warp_barrier":
+                return "bar.warp.sync 0xffffffff;"
             case "barrier":
                 return f"{_FENCES[detail]}bar.sync {self.team};"
         mode = "bfly" if instr.op == "shuffle_xor" else "idx"
@@ -194,7 +196,7 @@ class _Printer:
 _STRUCTURAL = {
     *("asm", "thread_id", "program_id", "num_programs", "param", "tensor_map", "scratch", "region"),
     *("load_shared", "store_shared", "add_shared", "block_id", "num_blocks", "barrier", "shuffle", "shuffle_xor"),
-    "cluster_barrier",
+    *("cluster_barrier", "warp_barrier"),
 }
 
 
