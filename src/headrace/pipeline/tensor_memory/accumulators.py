@@ -72,7 +72,7 @@ class _Mover:
             b = Builder(block.ops, like=op).in_partition(None)
             if isinstance(op, Dot) and op.unit == "tensor":
                 self.dot(b, op)
-            elif isinstance(op, ir.If | ir.For | ir.While):
+            elif isinstance(op, ir.Control):
                 self.control(b, op)
             else:
                 block.ops.append(op)
@@ -100,7 +100,7 @@ class _Mover:
         b.add(ir.Mma(left, dot.b, family.allocation.result, accumulate, scales)).partition = dot.partition
         self.arrived(b, family, dot.result)
 
-    def control(self, b: Builder, op: ir.If | ir.For | ir.While) -> None:
+    def control(self, b: Builder, op: ir.Control) -> None:
         """What a loop or a branch passes on is in its family's buffer whenever a region begins or ends."""
         passed = {i: self.family[value] for i, value in enumerate(op.results) if value in self.family}
         unwritten = [i for i in passed if isinstance(op, For) and self.starts_afresh(op, i)]

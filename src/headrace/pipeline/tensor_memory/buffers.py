@@ -7,12 +7,12 @@ from dataclasses import replace
 from headrace import ir
 from headrace.ir import Builder, Op, TensorBuffer, Value
 
-TENSOR_ACCESSES = (ir.ReadTensor, ir.WriteTensor, ir.Mma)
+TensorAccess = ir.ReadTensor | ir.WriteTensor | ir.Mma
 
 
 def tensor_buffers(op: Op) -> list[Value]:
     """The allocations of tensor memory that `op` itself reads or writes."""
-    views = op.operands if isinstance(op, TENSOR_ACCESSES) else []
+    views = op.operands if isinstance(op, TensorAccess) else []
     return [ir.allocation_of(view) for view in views if isinstance(view.type, TensorBuffer)]
 
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from headrace import ir
 from headrace.analysis import Uses
-from headrace.ir import For, Op, Value
-
-CONTROL = (ir.For, ir.While, ir.If)
-_VIEWS = (ir.Permute, ir.Reshape, ir.Broadcast)
+from headrace.ir import Control, For, Op, Rearrangement, Value
 
 
 class Flow:
@@ -15,8 +11,8 @@ class Flow:
 
     def __init__(self, loop: For, uses: Uses) -> None:
         def is_node(op: Op) -> bool:
-            looked_through = isinstance(op, CONTROL) or (isinstance(op, _VIEWS) and op.partition is None)
-            return not looked_through and all(isinstance(outer, CONTROL) for outer in uses.enclosing(op))
+            looked_through = isinstance(op, Control) or (isinstance(op, Rearrangement) and op.partition is None)
+            return not looked_through and all(isinstance(outer, Control) for outer in uses.enclosing(op))
 
         self.ops, self._uses = list(filter(is_node, loop.body.walk())), uses
         self.users: dict[Op, list[Op]] = {op: [] for op in self.ops}
@@ -31,7 +27,7 @@ class Flow:
             if value.op and value.op in self.users:
                 found[value.op] = None
             else:
-                behind = value.op.operands if isinstance(value.op, _VIEWS) else self._uses.inflows.get(value, [])
+                behind = value.op.operands if isinstance(value.op, Rearrangement) else self._uses.inflows.get(value, [])
                 values += [source for source in behind if source not in seen]
                 seen.update(behind)
         return list(found)

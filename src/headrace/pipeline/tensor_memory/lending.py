@@ -98,7 +98,7 @@ class _Lender:
 
 
 class _SumsLender:
-    """The owner keeps the sums, but for a loan around each run of accesses that another team makes in one block."""
+    """The owner keeps the sums, but for a loan around each run of reads and writes that one team makes in one block."""
 
     def __init__(self, lender: _Lender, buffer: Value, loans: dict[int, _Loans]) -> None:
         self.lender, self.buffer, self.loans = lender, buffer, loans
@@ -144,9 +144,9 @@ class _SumsLender:
         b = self.edits.before(run[0]).in_partition(team)
         slot, phase = lender.add(ir.Advance(loans.counter)).results
         lender.add(ir.CommitMmas(loans.lent, slot))
-        if team != self.owner:
-            current, phase = b.add(ir.Advance(loans.counter)).results
-            slot = current
+        if team != self.owner:  # another team finds the slot by its own copy of the counter
+            slot, phase = b.add(ir.Advance(loans.counter)).results
+            current = slot
         b.add(ir.WaitSignal(loans.lent, slot, phase))
         for op in run:
             use_slot(b, op, self.buffer, current)

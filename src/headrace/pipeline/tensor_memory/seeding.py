@@ -17,8 +17,8 @@ from headrace.analysis import Effects, Guards, Uses
 from headrace.ir import Effect, For, Kernel, Mma, Op, Value
 from headrace.ir.plan import Disjoint
 from headrace.pipeline.teams.partitions import DEFAULT, MMA, PRODUCER, give_stages
-from headrace.pipeline.tensor_memory.buffers import TENSOR_ACCESSES
-from headrace.pipeline.tensor_memory.flow import CONTROL, Flow
+from headrace.pipeline.tensor_memory.buffers import TensorAccess
+from headrace.pipeline.tensor_memory.flow import Flow
 from headrace.pipeline.tensor_memory.operands import supply_operands
 
 _MOST_WARPS = 16  # that compute; with two warpgroups for the producer and the MMAs, more would have too few registers
@@ -84,13 +84,13 @@ def _follow_written_partitions(kernel: Kernel, uses: Uses, mmas: int) -> None:
 
 def _has_effects(op: Op) -> bool:
     """Other than on tensor memory, which is lent to whichever team needs it."""
-    return bool(op.effects) and not isinstance(op, (*TENSOR_ACCESSES, ir.AllocTensor, *CONTROL))
+    return bool(op.effects) and not isinstance(op, TensorAccess | ir.AllocTensor | ir.Control)
 
 
 def _needs_an_owner(op: Op) -> bool:
     """An effect must happen once. And the warp of the MMAs may need a scalar, but could not get it from a tile."""
     folds = op.results and not op.results[0].shape and any(value.is_tensor for value in op.operands)
-    return _has_effects(op) or (bool(folds) and not isinstance(op, CONTROL))
+    return _has_effects(op) or (bool(folds) and not isinstance(op, ir.Control))
 
 
 def _movable_accesses(kernel: Kernel, candidates: list[Op], guards: Guards) -> dict[Op, list[Disjoint]]:
