@@ -17,6 +17,7 @@ from .accesses import Accesses
 from .control import Control
 from .formulas import HELPERS, Formulas
 from .statements import Statements
+from .streams import Streams
 from .tiles import Tiles
 from .writer import FEATURES
 
@@ -81,12 +82,14 @@ def write_script(rng, engine, features=(), small=False):
 
 
 def write_formulas(rng, engine, small=False):
-    """A kernel of the other kind: see formulas.py."""
-    kernel = Formulas(rng, (), small)
+    """A kernel of the other kind: see formulas.py and streams.py."""
+    kernel = rng.choice((Formulas, Streams))(rng, (), small)
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "enable_fp_fusion": False, "assemble": not small and kernel.one_in(8)}
     if kernel.one_in(8):
         options["num_ctas"] = 2
+    if kernel.one_in(5):
+        options["widen_rows"] = False
     return _script(kernel, body, engine, options)
 
 

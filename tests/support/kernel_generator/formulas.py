@@ -11,8 +11,8 @@ from differential import Alias, Matrix
 
 from .writer import Scope, Writer
 
-_INTEGERS = [f"{sign}int{bits}" for bits in (32, 64, 8, 16) for sign in ("", "u")]
-_FLOATS = ["float32", "float16", "bfloat16", "float64"]
+INTEGERS = [f"{sign}int{bits}" for bits in (32, 64, 8, 16) for sign in ("", "u")]
+FLOATS = ["float32", "float16", "bfloat16", "float64"]
 _TABLE = 1024  # elements, of which a computed index reaches half on either side of the middle
 _LARGEST = 4096  # elements in a tile
 
@@ -26,7 +26,7 @@ def compose(a, b, c, d):
 
 
 @dataclass(frozen=True)
-class _Value:
+class Value:
     text: str
     shape: tuple[int, ...]
     type: str
@@ -44,7 +44,7 @@ class _Value:
         return low, low + 2**self.bits - 1
 
     def to(self, type):
-        return self if type == self.type else _Value(f"{self}.to(tl.{type})", self.shape, type)
+        return self if type == self.type else Value(f"{self}.to(tl.{type})", self.shape, type)
 
 
 def _along(vector, axis, rank):
@@ -73,9 +73,11 @@ class Formulas(Writer):
         self.among(
             (2, self.source),
             (8, lambda: self.keep(self.integer_formula(self.integer()))),
-            (2, lambda: self.keep(self.float_formula(self.any().to(self.pick(*_FLOATS))))),
+            (2, lambda: self.keep(self.float_formula(self.any().to(self.pick(*FLOATS))))),
             (2, lambda: self.keep(self.converted(self.any()))),
             (3, lambda: self.keep(self.rearranged(self.any()))),
+            (1, lambda: self.keep(self.as_booleans(self.integer()))),
+            (2, lambda: self.keep(self.through_pointers(self.integer()))),
             (2, lambda: self.keep(self.folded(self.integer()))),
             (3, lambda: self.keep(self.looked_up(self.integer()))),
             (1, lambda: self.scatter(self.integer())),
@@ -87,7 +89,7 @@ class Formulas(Writer):
     # Values
 
     def keep(self, value):
-        value = _Value(self.let("v", value), value.shape, value.type)
+        value = Value(self.let("v", value), value.shape, value.type)
         self.scopes[-1].tiles.append(value)
         return value
 
@@ -97,7 +99,7 @@ class Formulas(Writer):
 
     def integer(self):
         value = self.any()
-        return value if value.type in _INTEGERS else self.converted(value, self.pick(*_INTEGERS))
+        return value if value.type in INTEGERS else self.converted(value, self.pick(*INTEGERS))
 
     def new_shape(self):
         shape = tuple(self.pick(16, 1, 2, 4, 8, 32, 64, 256) for _ in range(self.pick(1, 1, 2, 2, 3)))
@@ -112,13 +114,13 @@ class Formulas(Writer):
         start = self.pick(0, 0, 0, 3, 16, 120)
         steps = _along(f"tl.arange({start}, {start + shape[axis]})", axis, len(shape))
         text = self.pick(f"tl.broadcast_to({steps}, {shape})", f"({_dense(shape)})")
-        return _Value(f"({text} + {self.scalar(_Value('', (), 'int32'))})", shape, "int32")
+        return Value(f"({text} + {self.scalar(Value('', (), 'int32'))})", shape, "int32")
 
     def read(self, shape, type=None):
-        type, size = type or self.pick(*_INTEGERS, *_FLOATS), prod(shape)
-        low, high = _Value("", (), type).limits if type in _INTEGERS and self.one_in(2) else (0, 99)
+        type, size = type or self.pick(*INTEGERS, *FLOATS), prod(shape)
+        low, high = Value("", (), type).limits if type in INTEGERS and self.one_in(2) else (0, 99)
         memory = Matrix(type, 1, size, size, self.pick(0, 0, 0, 1), low, min(high, 2**62))
-        return _Value(f"tl.load({self.parameter(memory, 'X')} + {_dense(shape, self.order(shape))})", shape, type)
+        return Value(f"tl.load({self.parameter(memory, 'X')} + {_dense(shape, self.order(shape))})", shape, type)
 
     def order(self, shape):
         return tuple(self.rng.sample(range(len(shape)), len(shape)))
@@ -152,9 +154,7 @@ class Formulas(Writer):
             return self.converted(self.pick(*fitting), like.type).text
         if like.shape and self.one_in(4):
             return self.counting(like.shape).to(like.type).text
-        return (
-            self.scalar(like) if like.type in _INTEGERS else f"tl.full((), {self.pick(3, -0.3, 1e4)}, tl.{like.type})"
-        )
+        return self.scalar(like) if like.type in INTEGERS else f"tl.full((), {self.pick(3, -0.3, 1e4)}, tl.{like.type})"
 
     def test(self, value):
         sides = self.rng.sample([value.text, self.partner(value)], 2)
@@ -183,7 +183,7 @@ class Formulas(Writer):
             (1, lambda: self.pick(f"~{x}", f"tl.abs({x})", self.test(x))),
             (x.bits >= 32, lambda: f"tl.umulhi({x}, {self.partner(x)})"),
         )()
-        return _Value(f"({text}).to(tl.{x.type})", x.shape, x.type)
+        return Value(f"({text}).to(tl.{x.type})", x.shape, x.type)
 
     def float_formula(self, x):
         text = self.among(
@@ -192,21 +192,21 @@ class Formulas(Writer):
             (1, lambda: f"tl.where({self.test(x)}, {x}, {self.partner(x)})"),
             (1, lambda: self.pick(f"-{x}", f"tl.abs({x})", f"{x}.to(tl.float32).to(tl.float8e5).to(tl.float32)")),
         )()
-        return _Value(f"({text}).to(tl.{x.type})", x.shape, x.type)
+        return Value(f"({text}).to(tl.{x.type})", x.shape, x.type)
 
     def converted(self, x, type=None):
         """Neither the bits of a NaN nor the sign of a zero are settled, nor what too large a float is as an integer."""
-        type = type or self.pick(*_INTEGERS, *_FLOATS)
-        result = _Value("", x.shape, type)
-        if x.type in _INTEGERS and type in _INTEGERS and result.bits >= 16 and self.one_in(6):
+        type = type or self.pick(*INTEGERS, *FLOATS)
+        result = Value("", x.shape, type)
+        if x.type in INTEGERS and type in INTEGERS and result.bits >= 16 and self.one_in(6):
             x = x.to(f"float{result.bits}")
-        elif x.type in _FLOATS and type in _INTEGERS:
+        elif x.type in FLOATS and type in INTEGERS:
             if self.one_in(2):
-                return _Value(f"tl.where(tl.abs({x}) < 100, tl.abs({x}), 0).to(tl.{type})", x.shape, type)
-            x = _Value(f"tl.where(({x} == {x}) & ({x} != 0), {x}, 0).to(tl.{x.type})", x.shape, x.type)
+                return Value(f"tl.where(tl.abs({x}) < 100, tl.abs({x}), 0).to(tl.{type})", x.shape, type)
+            x = Value(f"tl.where(({x} == {x}) & ({x} != 0), {x}, 0).to(tl.{x.type})", x.shape, x.type)
         else:
             return x.to(type)
-        return _Value(f"{x}.to(tl.int{x.bits}, bitcast=True)", x.shape, f"int{x.bits}").to(type)
+        return Value(f"{x}.to(tl.int{x.bits}, bitcast=True)", x.shape, f"int{x.bits}").to(type)
 
     def rearranged(self, x):
         shape, size, order = x.shape, prod(x.shape), self.order(x.shape)
@@ -217,8 +217,11 @@ class Formulas(Writer):
             wider = (*shape[:axis], min(self.pick(2, 8, 16), _LARGEST // size), *shape[axis:])
             return f"tl.broadcast_to(tl.expand_dims({x}, {axis}), {wider})", wider
 
+        def other():
+            return f"{x} + {self.partner(x)}" if x.type in INTEGERS else x
+
         def gathered():
-            index = f"({self.counting(shape)} * 5 + {self.partner(x.to('int32'))}) & {shape[axis] - 1}"
+            index = f"({self.counting(shape)} * 5 + {self.partner(Value('', shape, 'int32'))}) & {shape[axis] - 1}"
             return f"tl.gather({x}, {index}, {axis})", shape
 
         text, shape = self.among(
@@ -226,12 +229,47 @@ class Formulas(Writer):
             (bool(shape), lambda: (f"tl.reshape({x}, {(size,)})", (size,))),
             (4 * (len(shape) > 1), lambda: (f"tl.permute({x}, {order})", tuple(shape[axis] for axis in order))),
             (2 * small, repeated),
-            (small, lambda: (f"tl.join({x}, {x} + {self.partner(x)})", (*shape, 2))),
+            (small, lambda: (f"tl.join({x}, {other()})", (*shape, 2))),
             (3 * (shape[-1:] == (2,)), lambda: (f"tl.split({x})[{self.pick(0, 1)}]", shape[:-1])),
             (axis < len(shape), gathered),
             (1, lambda: (x.text, shape)),
         )()
-        return _Value(text, shape, x.type)
+        return Value(text, shape, x.type)
+
+    def as_booleans(self, x):
+        moved = self.rearranged(Value(self.let("b", self.test(x)), x.shape, "int1"))
+        name, shape = self.let("b", moved), moved.shape
+        if not shape:
+            return Value(name, shape, "int1").to(x.type)
+        other = self.test(self.counting(shape))
+        text, shape = self.among(
+            (2, lambda: (f"({name} {self.pick('&', '|', '^', '==', '<', '+')} {other})", shape)),
+            (1, lambda: (f"tl.where({other}, {name}, ~{name})", shape)),
+            (1, lambda: (f"tl.{self.pick('sum', 'max', 'xor_sum')}({name}, 0)", shape[1:])),
+            (1, lambda: (f"tl.cumsum({name}.to(tl.int32), 0)", shape)),
+        )()
+        return Value(f"{text}.to(tl.{x.type})", shape, x.type)
+
+    def through_pointers(self, index):
+        """A tile of pointers is rearranged, chosen from, made an integer or given another type, and only then read."""
+        table, type = self.parameter(Matrix("int32", 1, _TABLE, _TABLE, low=0, high=2**30), "T"), "int32"
+        pointers = Value(self.let("p", f"{table} + ({index} & 127).to(tl.int32)"), index.shape, "pointer")
+        for _ in range(self.pick(1, 2, 3)):
+            text, shape = pointers.text, pointers.shape
+            match self.pick("moved", "rearranged", "chosen", "integer", "retyped"):
+                case "moved":
+                    text += f" + {self.pick(1, 4, 16, 'pid * 16')}"
+                case "rearranged":
+                    text, shape = (moved := self.rearranged(pointers)).text, moved.shape
+                case "chosen" if shape:
+                    text = f"tl.where({self.test(self.counting(shape))}, {text}, {text} + {self.pick(16, 2)})"
+                case "integer":
+                    text = f"({text}.to(tl.int64) + {self.pick(16, 4, 8)}).to(tl.pointer_type(tl.{type}))"
+                case "retyped":
+                    type = self.pick("int16", "int8") if type == "int32" else "int8"
+                    text += f".to(tl.pointer_type(tl.{type}))"
+            pointers = Value(self.let("p", text), shape, "pointer")
+        return Value(f"tl.load({pointers})", pointers.shape, type)
 
     def folded(self, x):
         if not x.shape:
@@ -246,7 +284,7 @@ class Formulas(Writer):
             (1 < x.shape[-1] <= 32, lambda: (f"tl.sort({x}, descending={reverse})", x.shape)),
             (len(x.shape) == 1, lambda: (f"tl.histogram(({x} & 31).to(tl.int32), 32)", (32,))),
         )()
-        return _Value(f"{text}.to(tl.{x.type})", shape, x.type)
+        return Value(f"{text}.to(tl.{x.type})", shape, x.type)
 
     # Memory and control
 
@@ -265,10 +303,10 @@ class Formulas(Writer):
         return f"{middle} + {index}", f", mask=({wide} >= {-half}) & ({wide} < {self.number(self.pick(half, 40, 33))})"
 
     def looked_up(self, index):
-        type = self.pick(*_INTEGERS, *_FLOATS)
+        type = self.pick(*INTEGERS, *FLOATS)
         pointers, mask = self.place(index, type)
         mask = mask or f", mask={self.test(index)}" * self.one_in(2)
-        return _Value(f"tl.load({pointers}{mask}{', other=7' * bool(mask)})", index.shape, type)
+        return Value(f"tl.load({pointers}{mask}{', other=7' * bool(mask)})", index.shape, type)
 
     def scatter(self, index):
         type = self.pick("int32", "uint32", "int64")
@@ -285,10 +323,10 @@ class Formulas(Writer):
         """One tensor is passed twice. A tile of it is read through one argument, and written through the other."""
         if self.loops:
             return
-        shape, type = self.new_shape()[:2], self.pick(*_INTEGERS)
+        shape, type = self.new_shape()[:2], self.pick(*INTEGERS)
         source = self.parameter(Matrix(type, self.programs, prod(shape), prod(shape), low=0, high=99), "Z")
         order, start = self.order(shape), f"pid * {prod(shape)}"
-        old = self.keep(_Value(f"tl.load({source} + {start} + {_dense(shape, order)})", shape, type))
+        old = self.keep(Value(f"tl.load({source} + {start} + {_dense(shape, order)})", shape, type))
         new, order = self.integer_formula(old), self.pick(order, self.order(shape))
         self.emit(f"tl.store({self.parameter(Alias(source), 'Z')} + {start} + {_dense(shape, order)}, {new})")
 
