@@ -56,10 +56,11 @@ def test_a_program_gets_its_arguments_and_is_explained_even_if_it_fails(tmp_path
 
 
 TUNED = """
-import numpy as np, os, triton, triton.language as tl
+import atexit, numpy as np, os, triton, triton.language as tl
 @triton.jit
 def copy(x, y, n, B: tl.constexpr):
     tl.static_assert(B > 64)
+    tl.static_print(B)
     for i in tl.range(n, num_stages=3):
         tl.store(y + i * B + tl.arange(0, B), tl.load(x + i * B + tl.arange(0, B)) + 1)
 @triton.jit
@@ -68,6 +69,7 @@ def huge(x):
     tl.store(x, tl.sum(tl.dot(rows, rows.T)))
 x = np.zeros(1024, np.float32)
 os.chdir("/")
+atexit.register(os.system, "echo from a child")
 triton.autotune([triton.Config({"B": size}) for size in (64, 128, 256)], ["n"])(copy)[(1,)](x, x, 1 << 20)
 print(x.any())
 huge[(1,)](x)
@@ -79,7 +81,7 @@ def test_a_dry_run_checks_guards_runs_nothing_and_reports_what_was_chosen_and_wh
     monkeypatch.chdir(tmp_path)
     ended = explain("--dry-run", "--json", "--html", "page.html", "-m", "tuned")
     found = json.loads(ended.stdout)
-    assert (ended.returncode, found["format"]) == (1, 1) and ended.stderr.startswith("False\n")
+    assert (ended.returncode, found["format"]) == (1, 1) and "\nFalse\n" in ended.stderr
     states = [(kernel["settings"]["B"], kernel["guards"][0]["state"]) for kernel in found["kernels"]]
     assert states == [("128", "failed"), ("128", "refused")]
     (failure,) = found["failures"]

@@ -79,6 +79,8 @@ def test_a_bad_argument_is_named(value, error, words):
 
 
 def test_mistakes_in_the_call():
+    with pytest.raises(RuntimeError, match=r"launch it as double\[grid\]"):
+        double(None, None, 1)
     with pytest.raises(TypeError, match=r"anything\(\) missing 1 required positional argument: 'value'"):
         anything[(1,)]()
     with pytest.raises(KeyError, match="num_wraps"):

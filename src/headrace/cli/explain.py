@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TextIO
 
 from rich.console import Console
 
@@ -45,13 +47,16 @@ def main(
     if target:
         knobs.runtime.target = target
 
-    with recording.started(dry_run) as used, contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
+    reserved = _reserve_stdout() if json else None
+    with recording.started(dry_run) as used:
         status = _run(program)
     chosen = [each for each in used.kernels.values() if fnmatchcase(each.src.name, kernel)]
-    explanation = _explain(chosen, target)
+    with contextlib.redirect_stdout(io.StringIO()):  # compiling again would repeat each tl.static_print
+        explanation = _explain(chosen, target)
 
-    if json:
-        print(explanation.json())
+    if reserved:
+        with reserved:
+            print(explanation.json(), file=reserved)
     if not chosen:
         names = ", ".join(dict.fromkeys(each.src.name for each in used.kernels.values()))
         reason = f"no kernel is named {kernel!r}; there are {names}" if names else "the program used no kernel"
@@ -66,6 +71,14 @@ def main(
     elif not json:
         Console(highlight=False, width=None if sys.stdout.isatty() else PLAIN_WIDTH).print(explanation)
     return status
+
+
+def _reserve_stdout() -> TextIO:
+    """From now on all else goes to stderr, even what child processes, a GPU and exit handlers print."""
+    reserved = open(os.dup(1), "w")  # noqa: SIM115
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return reserved
 
 
 def _run(program: list[str]) -> int:

@@ -26,8 +26,8 @@ _STYLE = """
 .hr .note>span{color:var(--ink)}
 .hr .became{color:var(--became)}.hr .done{color:var(--done)}.hr .missed{color:var(--missed)}
 .hr .slow{color:var(--slow)}.hr .summary{margin-top:12px}.hr .summary .note{margin-left:0}
-.hr pre{overflow-x:auto;background:var(--band);color:inherit;border-radius:6px;padding:10px;font-size:13px}
-.hr .wide{overflow-x:auto}.hr summary{cursor:pointer;margin:6px 0}
+.hr pre{white-space:pre-wrap;background:var(--band);color:inherit;border-radius:6px;padding:10px;font-size:13px}
+.hr svg{max-width:100%;height:auto}.hr summary{cursor:pointer;margin:6px 0}
 .hr .key{display:inline-block;width:11px;height:11px;border-radius:2px;margin-right:7px}
 .hr .meter{height:10px;border-radius:5px;background:var(--rule);margin:4px 0 6px;overflow:hidden}
 .hr .meter>div{height:100%;background:var(--became)}
@@ -81,7 +81,7 @@ def _report(report: Report) -> Iterator[str]:
     yield from (_note(note, note.line) for note in report.notes if note.line not in shown)
     for pipeline in report.pipelines:
         yield f"<h3>The loop at {escape(str(pipeline.line))}</h3><p>{_faint(_LEGEND)}</p>"
-        yield f'<div class="wide">{draw(pipeline)}</div>'
+        yield draw(pipeline)
     yield "<h3>Resources</h3>"
     yield from map(_resource, report.resources)
     spills = "" if report.spill_bytes is None else f"; {counted(report.spill_bytes, 'byte')} spilled"
@@ -126,7 +126,7 @@ def _resource(resource: Resource) -> str:
     remarks = [f"{remark[0].upper()}{remark[1:]}." for remark in resource.remarks]
     remarks += [_ESTIMATE] * (resource.estimated and bool(resource.shares))
     if any(share.start is not None for share in resource.shares):
-        gauge = f'<div class="wide">{draw_memory(resource)}</div>'
+        gauge = draw_memory(resource)
     else:
         percent = min(100 * (resource.used or 0) / resource.limit, 100)
         gauge = f'<div class="meter"><div style="width:{percent:.1f}%"></div></div>'

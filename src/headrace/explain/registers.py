@@ -21,6 +21,8 @@ def registers(kernel: ir.Kernel, target: Target, binary: Binary | None) -> Resou
     used, remarks = binary.registers if binary else None, []
     if traded := [team.registers for team in teams if team.registers]:
         used, remarks = max(traded), [f"team by team: {', '.join(map(str, traded))}"]
+    if used is None:
+        remarks.append("only the assembler can count them: see `headrace doctor`")
     return Resource("registers", "a thread", used, target.thread_registers, tiles, tuple(remarks), estimated=True)
 
 

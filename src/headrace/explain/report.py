@@ -23,7 +23,9 @@ class Line:
         return cls(location.file, location.line) if location else None
 
     def __str__(self) -> str:
-        return f"{self.file.rpartition('/')[2]}:{self.number}"
+        folder, _, name = self.file.rpartition("/")
+        is_cell = "/ipykernel_" in folder  # whose file is named by a hash
+        return f"line {self.number}" if is_cell else f"{name}:{self.number}"
 
 
 NOWHERE = Line("", 0)  # sorts first

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from types import MethodType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from headrace import knobs
 from headrace.frontend import ConstexprFunction, JitSource, KernelParam, Source, constexpr_function
@@ -99,6 +99,10 @@ class JITFunction(JitSource, KernelInterface[T]):
     def __getstate__(self) -> dict[str, Any]:
         local = "_dispatcher", "device_caches"
         return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self.__name__
+        raise RuntimeError(f"Cannot call @triton.jit'd {name} outside a kernel: launch it as {name}[grid](...)")
 
     def repr(self, specialization: Any) -> str:
         return self._repr(specialization) if self._repr else self.__name__
