@@ -8,7 +8,8 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from attention import LOG2E
-from streaming import softmax
+from gemm import pointers
+from streaming import BLOCKS, gate, moving, norm, normal, softmax
 from workload import Problem, add, configs
 
 
@@ -95,8 +96,21 @@ def window_kernel(
     tl.store(O + head * S * D + rows[:, None] * D + ds, out / total[:, None], rows[:, None] < S)
 
 
-def normal(device, *shape):
-    return torch.randn(*shape, device=device, dtype=torch.bfloat16)
+@triton.jit
+def probabilities_kernel(logits, out, log_totals, n, BLOCK: tl.constexpr):
+    """The second pass of a cross entropy, over rows that start anywhere."""
+    row = tl.program_id(0).to(tl.int64) * n
+    log_total = tl.load(log_totals + tl.program_id(0))
+    for start in range(0, n, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        tl.store(out + row + cols, tl.exp(tl.load(logits + row + cols, cols < n) - log_total), cols < n)
+
+
+def probabilities(device, rows, n):
+    x, out = normal(device, rows, n), normal(device, rows, n)
+    log_totals = x.float().logsumexp(1)
+    return moving(lambda **o: probabilities_kernel[(rows,)](x, out, log_totals, n, **o),
+                  out, lambda: x.float().softmax(1), x)
 
 
 def batched(device, count, M, N, K):
@@ -194,3 +208,9 @@ add(
     configs("WAVES STAGES num_warps", (256, 1, 32), (256, 1, 16), (256, 1, 8)),
     "TB/s",
 )
+add("styles/small tiles", pointers, (8192,) * 3, (144, 272, 208), configs(TILE, (128, 128, 64, 4, 3)))
+add("styles/odd length", gate, ((1 << 27) + 1,), (5001,), configs(BLOCKS, (1024, 4), (4096, 8)), "TB/s")
+add("styles/odd rows", probabilities, (4096, 50257), (3, 9001),
+    configs(BLOCKS, (2048, 4), (4096, 8), (32768, 32)), "TB/s")
+add("styles/rows of 5000", norm, (32768, 5000), (5, 1000), configs("num_warps", (4,), (8,), (16,)), "TB/s")
+add("styles/rows of 5001", norm, (32768, 5001), (5, 1001), configs("num_warps", (4,), (8,), (16,)), "TB/s")

@@ -1,4 +1,4 @@
-"""Raising the dots of a loop that carries a state from one to the next."""
+"""Loops that carry a state from dot to dot: how their dots are ordered, and when they get a producer."""
 
 import numpy as np
 import pytest
@@ -39,8 +39,9 @@ def dots_before_the_store(code):
 
 @pytest.mark.parametrize("specialize", [False, True])
 def test_dots_rise_past_arithmetic_and_stores_with_or_without_a_producer(specialize):
-    code = run(specialize=specialize, infer_boxes=specialize, overlap_dots=True)
+    code = run(specialize=specialize, infer_boxes=specialize, num_stages=2)
 
+    assert bool(code.expanded.find(ir.Team)) == specialize
     assert dots_before_the_store(code) == 4
     assert any(isinstance(op, ir.WaitDots) and op.pending for op in steps(code))
     assert code.done("overlap")
@@ -53,6 +54,28 @@ def test_a_dot_does_not_take_a_load_past_a_store_to_the_same_memory():
 
 def test_the_option_keeps_the_order_of_the_source():
     assert dots_before_the_store(run(overlap_dots=False)) == 3
+
+
+def test_a_deep_loop_that_stores_on_each_trip_gets_no_producer_unasked():
+    code = run(specialize=True, infer_boxes=True, num_stages=3)
+
+    assert not code.expanded.find(ir.Team)
+    assert "bound by memory" in code.missed("warp specialisation")[0].message
+
+
+@triton.jit
+def fixed_depth(a, b, c, TRIPS: tl.constexpr):
+    acc = tl.zeros((64, 64), tl.float32)
+    for i in range(TRIPS):
+        acc = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), tl.load(b + i * 4096 + tile(64, 64)), acc)
+    tl.store(c + tile(64, 64), acc)
+
+
+@pytest.mark.parametrize("trips", [2, 3])
+def test_a_loop_of_two_trips_gets_no_producer_unasked(trips):
+    arrays = whole(3, 64, 64), whole(3, 64, 64), np.zeros((64, 64), np.float32)
+
+    assert bool(check(fixed_depth, *arrays, TRIPS=trips, specialize=True).expanded.find(ir.Team)) == (trips == 3)
 
 
 @triton.jit

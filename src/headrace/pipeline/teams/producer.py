@@ -49,7 +49,7 @@ class _Survey:
     """
 
     def __init__(self, kernel: Kernel, unasked: bool, stages_of: Callable[[For], int]) -> None:
-        self.uses = uses = Uses(kernel.body)
+        self.uses, self.stages_of = (uses := Uses(kernel.body)), stages_of
         self.dots = [dot for dot in kernel.find(Dot) if dot.unit in ("warpgroup", "tensor")]
         around_dots = (uses.innermost_loop(dot) for dot in self.dots)
         self.busy = [loop for loop in around_dots if isinstance(loop, For) and stages_of(loop) > 1]
@@ -77,9 +77,24 @@ class _Survey:
 
     def slowness(self) -> str | None:
         """Why a producer that no loop asked for would not pay."""
-        loads = [op for op in self.operands if isinstance(op, ir.Load) and op in self.served]
-        slow = [op for op in loads if not can_copy_asynchronously(op)]
-        return None if self.asked or not slow else f"the load at line {_line(slow[0])} cannot be copied asynchronously"
+        if self.asked:
+            return None
+        for op in self.operands:
+            if isinstance(op, ir.Load) and op in self.served and not can_copy_asynchronously(op):
+                return f"the load at line {_line(op)} cannot be copied asynchronously"
+        reasons = [self._needlessness(loop) for loop in self.busy]
+        return reasons[0] if all(reasons) and all(dot.unit == "warpgroup" for dot in self.dots) else None
+
+    def _needlessness(self, loop: For) -> str | None:
+        """A producer's warps and rings leave room for fewer blocks. In these loops that measured as a loss."""
+        bounds = [ir.constant_of(bound) for bound in (loop.start, loop.stop, loop.step)]
+        known = [bound for bound in bounds if isinstance(bound, int)]
+        if len(known) == 3 and known[2] and not range(*known)[2:] and not self.uses.loop_depth(loop):
+            return "the loop has only two trips"
+        stores = [op for op in loop.body.ops if isinstance(op, ir.Store | ir.StoreBox) and op.value.shape]
+        if self.stages_of(loop) > 2 and any(not getattr(op, "reduce", None) for op in stores):
+            return "a loop that stores a tile on each trip is bound by memory, and its own pipeline keeps that busy"
+        return None
 
     def _addressing(self, loads: list[Op]) -> set[Op | ir.Value]:
         return self.uses.closure(value for op in loads for value in op.operands)
