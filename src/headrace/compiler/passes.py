@@ -91,14 +91,19 @@ def schedule(job: Job) -> None:
         optimize.remove_dead_code(kernel)
     else:
         pipeline.schedule_loops(kernel, job.stages_of, job.guards, remarks)
-    if target.cache_prefetch and options.prefetch:
+    _use_tensor_memory(job)
+    pipeline.overlap_mmas(kernel, job.budget.tensor_rings and options.overlap_dots, remarks)
+
+
+def widen(job: Job) -> None:
+    """Make the most of the accesses that no schedule runs ahead."""
+    kernel, options, remarks = job.kernel, job.options, job.remarks
+    if job.target.cache_prefetch and options.prefetch:
         optimize.prefetch_loads(kernel, remarks)
     if options.widen_rows and job.blocks == 1:
         optimize.split_edges(kernel, job.threads, remarks)
         optimize.realign_rows(kernel, job.threads, remarks)
     optimize.report_narrow_accesses(kernel, remarks)
-    _use_tensor_memory(job)
-    pipeline.overlap_mmas(kernel, job.budget.tensor_rings and options.overlap_dots, remarks)
 
 
 def rings(job: Job) -> None:
@@ -152,7 +157,5 @@ def _use_tensor_memory(job: Job) -> None:
         pipeline.sink_tensor_reads(job.kernel)
 
 
-PASSES: dict[str, Callable[[Job], None]] = {
-    step.__name__: step
-    for step in (simplify, canonicalize, select, partition, split, schedule, rings, expand, layouts, synchronize, allot)
-}
+_STEPS = simplify, canonicalize, select, partition, split, schedule, widen, rings, expand, layouts, synchronize, allot
+PASSES: dict[str, Callable[[Job], None]] = {step.__name__: step for step in _STEPS}

@@ -19,6 +19,7 @@ from headrace.optimize.cleanup.folding import splat_of
 from headrace.optimize.cleanup.simplify import simplify
 
 _MOST_OPS = 256  # that are written twice
+_PLAIN = Effect.READS | Effect.WRITES | Effect.VISIBLE
 
 
 def split_edges(kernel: Kernel, threads: int, remarks: Remarks) -> None:
@@ -40,7 +41,7 @@ def plain_blocks(block: Block) -> list[Block]:
     if any(op.placement for op in block.ops):
         return []
     ops = list(block.walk())
-    plain = not any(op.effects & Effect.ORDERS or isinstance(op, ir.For | ir.While | ir.Dot | ir.Team) for op in ops)
+    plain = not any(op.effects & ~_PLAIN or isinstance(op, ir.For | ir.While | ir.Dot | ir.Team) for op in ops)
     if plain and any(isinstance(op, ir.Load | ir.Store | ir.Atomic) and op.pointer.shape for op in block.ops):
         return [block] if len(ops) <= _MOST_OPS else []
     regions = (region for op in block.ops if isinstance(op, ir.For | ir.If) for region in op.regions)

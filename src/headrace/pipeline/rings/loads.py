@@ -7,7 +7,7 @@ counted groups, one to a trip. Box loads complete on signals, and need a buffer 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -35,6 +35,20 @@ def buffer_for_load(load: ir.Load | ir.LoadBox, swizzled: bool = True) -> Buffer
     if not swizzled or len(shape) == 1:
         swizzle = replace(swizzle, width=shape[load.vector.axis] * dtype.itemsize)
     return Buffer(shape, dtype, swizzle)
+
+
+def box_bytes(loads: Iterable[ir.LoadBox]) -> int:
+    return sum(prod(load.shape) * load.result.dtype.itemsize for load in loads)
+
+
+def box_copy(load: ir.LoadBox, view: Value, address: Value, boxing: Boxing, signals: Value, slot: Value) -> Op:
+    """The bulk copy that does `load`, by the tensor map at `address`."""
+    place = load.origin, signals, slot, load.shape, boxing.box, load.base
+    return ir.CopyBoxIn(view, address, *place, load.when, load.rows, eviction=load.eviction)
+
+
+def pointer_copy(load: ir.Load, view: Value) -> Op:
+    return ir.CopyAsync(view, load.pointer, load.mask, None, load.eviction, load.vector)
 
 
 def loaded_tile(b: Builder, load: ir.Load | ir.LoadBox, view: Value) -> Value:
@@ -79,6 +93,10 @@ class _Ring:
         return place_of(self.first_use).stage - place_of(self.load).stage
 
 
+def _when_in_trip(loop: For, op: Op) -> tuple[int, int]:
+    return place_of(op).cluster, loop.body.ops.index(op)
+
+
 class _RingBuilder:
     def __init__(self, kernel: Kernel, maps: TensorMaps, remarks: Remarks) -> None:
         self.uses, self.edits, self.remarks = Uses(kernel.body), Edits(kernel.body), remarks
@@ -87,14 +105,12 @@ class _RingBuilder:
         self.operands = operands_by_tile(kernel)
 
     def pipeline(self, loop: For) -> None:
-        rings = []
+        rings, swizzled = [], any(isinstance(op, ir.Dot | ir.Mma) for op in loop.body.walk())
         for load in (op for op in loop.body.ops if isinstance(op, ir.Load | ir.LoadBox)):
             first_use = self.first_use(load)
             distance = place_of(first_use).stage - place_of(load).stage
             if distance > 0 and can_copy_asynchronously(load):
-                rings.append(
-                    self.sized(loop, self.plan(load, first_use, bool(loop.body.find(ir.Dot) or loop.body.find(ir.Mma))))
-                )
+                rings.append(self.sized(loop, self.plan(load, first_use, swizzled)))
             elif distance > 0 and load.result.shape:
                 stages = f"across {distance} stages" if distance > 1 else "to the next stage"
                 reason = f"its vectors are under 4 bytes, so it travels in registers {stages}"
@@ -141,13 +157,13 @@ class _RingBuilder:
     def copy_in_groups(self, loop: For, groups: list[list[_Ring]]) -> None:
         rings = [ring for group in groups for ring in group]
         buffers = {ring.load: self.allocate(self.edits.before(loop), ring) for ring in rings}
-        last_copy = max((ring.load for ring in rings), key=lambda op: (place_of(op).cluster, loop.body.ops.index(op)))
+        last_copy = max((ring.load for ring in rings), key=lambda op: _when_in_trip(loop, op))
         # The commit belongs to the first stage, so that every trip of the prologue makes one and counts always hold.
         commit = self.edits.after(last_copy)
         commit.placement = replace(place_of(last_copy), stage=0)
         commit.add(ir.CommitCopies())
         waits: list[tuple[int, int, ir.WaitCopies]] = []  # each with its stage, and how many trips back it reaches
-        for group in sorted(groups, key=lambda group: self.when_in_trip(loop, group[0].first_use)):
+        for group in sorted(groups, key=lambda group: _when_in_trip(loop, group[0].first_use)):
             first, held = group[0], tuple(buffers[ring.load] for ring in group)
             stage, cluster = place_of(first.first_use).stage, place_of(first.first_use).cluster
             wait = next((wait for at, back, wait in waits if at <= stage and back <= first.distance), None)
@@ -156,21 +172,19 @@ class _RingBuilder:
                 wait = self.edits.before(first.first_use).add(ir.WaitCopies(pending))
                 waits.append((stage, first.distance, wait))
             wait.buffers += held
-            sites = min((ring.load for ring in group), key=loop.body.ops.index), first.first_use
-            steps = (ir.Advance(self.edits.before(loop)(ir.Counter(first.depth))) for _ in sites)
-            insert, extract = (self.edits.before(op).add(next(steps)).results[0] for op in sites)
+            first_copy = min((ring.load for ring in group), key=loop.body.ops.index)
+            insert, extract = (self.next_slot(loop, first.depth, op) for op in (first_copy, first.first_use))
             for ring, buffer in zip(group, held, strict=True):
-                load, b = ring.load, self.edits.before(ring.load)
-                assert isinstance(load, ir.Load)
-                b.add(
-                    ir.CopyAsync(b(ir.Slot(buffer, insert)), load.pointer, load.mask, None, load.eviction, load.vector)
-                )
+                assert isinstance(ring.load, ir.Load)
+                b = self.edits.before(ring.load)
+                b.add(pointer_copy(ring.load, b(ir.Slot(buffer, insert))))
                 self.read(ring, buffer, extract, self.edits.before(ring.first_use))
         self.edits.after(loop).add(ir.WaitCopies(0))
 
-    @staticmethod
-    def when_in_trip(loop: For, op: Op) -> tuple[int, int]:
-        return place_of(op).cluster, loop.body.ops.index(op)
+    def next_slot(self, loop: For, depth: int, site: Op) -> Value:
+        """A position in a ring, which starts afresh with `loop` and steps on just before `site`."""
+        counter = self.edits.before(loop)(ir.Counter(depth))
+        return self.edits.before(site).add(ir.Advance(counter)).results[0]
 
     def copy_with_signals(
         self, group: list[_Ring], allocator: Builder, in_flight: int, wait_after: Op | None = None
@@ -183,18 +197,12 @@ class _RingBuilder:
         signals = top(ir.AllocSignals(first.depth))
         b = self.edits.before(min(loads, key=self.uses.block[first.load].ops.index))
         insert = b.add(ir.Advance(top(ir.Counter(first.depth)), when)).results[0]
-        b.add(
-            ir.Expect(
-                signals, insert, sum(prod(load.shape) * load.result.dtype.itemsize for load in loads), when, buffers
-            )
-        )
+        b.add(ir.Expect(signals, insert, box_bytes(loads), when, buffers))
         for ring, load, buffer in zip(group, loads, buffers, strict=True):
             boxing = Boxing.of(load.shape, ring.buffer, load.rows)
             address = self.maps.address(load, boxing, in_flight)
             b = self.edits.before(load)
-            view = b(ir.Slot(buffer, insert))
-            copy = ir.CopyBoxIn(view, address, load.origin, signals, insert, load.shape, boxing.box, load.base, when)
-            b.add(copy.changed(rows=load.rows, eviction=load.eviction))
+            b.add(box_copy(load, b(ir.Slot(buffer, insert)), address, boxing, signals, insert))
         b = self.edits.after(wait_after) if wait_after else self.edits.before(first.first_use)
         extract, phase = b.add(ir.Advance(top(ir.Counter(first.depth)), when)).results
         b.add(ir.WaitSignal(signals, extract, phase, buffers, when))

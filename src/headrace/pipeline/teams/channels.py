@@ -7,11 +7,10 @@ progress.
 from __future__ import annotations
 
 from dataclasses import replace
-from math import prod
 
 from headrace import ir
 from headrace.ir import Builder, Edits, Value
-from headrace.pipeline.rings.loads import loaded_tile
+from headrace.pipeline.rings.loads import box_bytes, box_copy, loaded_tile, pointer_copy
 from headrace.pipeline.rings.maps import Boxing, MapSupplier
 from headrace.pipeline.teams.crossings import Crossing
 
@@ -20,16 +19,24 @@ def _boxes(group: list[Crossing]) -> list[ir.LoadBox]:
     return [crossing.load for crossing in group if isinstance(crossing.load, ir.LoadBox)]
 
 
-class Channel:
-    """Each team steps its own copy of the counters."""
+def _condition(group: list[Crossing]) -> Value | None:
+    """The boxes of a group are all loaded under the same one."""
+    return next((box.when for box in _boxes(group)), None)
 
-    def __init__(self, b: Builder, group: list[Crossing], depth: int, warps: dict[int, int], lanes: int) -> None:
+
+class Channel:
+    """Each team steps its own copy of the counters. Unless it is `reused`, its slot is never handed back."""
+
+    def __init__(
+        self, b: Builder, group: list[Crossing], depth: int, reused: bool, warps: dict[int, int], lanes: int
+    ) -> None:
         self.depth, self.rings = depth, tuple(self._allocate(b, crossing, depth) for crossing in group)
         senders = warps[group[0].sender]
         arrivals = {ir.LoadBox: 1, ir.Load: senders * lanes, type(None): senders}
         filling = sum(arrivals[way] for way in {type(crossing.load) for crossing in group})
         emptying = sum(warps[team] for team in group[0].readers)
-        self.full, self.empty = (b(ir.AllocSignals(depth, count, signalled=True)) for count in (filling, emptying))
+        self.full = b(ir.AllocSignals(depth, filling, signalled=True))
+        self.empty = b(ir.AllocSignals(depth, emptying, signalled=True)) if reused else None
         self.position, self.released = b(ir.Counter(depth)), b(ir.Counter(depth))
 
     @staticmethod
@@ -39,24 +46,23 @@ class Channel:
         return b(ir.Alloc(replace(crossing.buffer, slots=depth), purpose, int(depth > 1), signalled=True))
 
     def send(self, group: list[Crossing], edits: Edits, maps: MapSupplier) -> None:
-        boxes = _boxes(group)
-        b, when = edits.after(group[-1].source).in_partition(group[0].sender), boxes[0].when if boxes else None
+        b, boxes, when = edits.after(group[-1].source).in_partition(group[0].sender), _boxes(group), _condition(group)
         slot, phase = b.add(ir.Advance(self.position, when)).results
-        # A wait for the phase before the first passes at once. A warp that sends nothing must not wait, as nothing
-        # would keep it from being lapped.
-        b.add(ir.WaitSignal(self.empty, slot, b.binary("xor", phase, 1), (), when, len(boxes) == len(group)))
+        if self.empty:
+            # A wait for the phase before the first passes at once. A warp that sends nothing must not wait, as nothing
+            # would keep it from being lapped.
+            b.add(ir.WaitSignal(self.empty, slot, b.binary("xor", phase, 1), (), when, len(boxes) == len(group)))
         if boxes:
-            b.add(ir.Expect(self.full, slot, sum(prod(box.shape) * box.result.dtype.itemsize for box in boxes), when))
+            b.add(ir.Expect(self.full, slot, box_bytes(boxes), when))
         for crossing, ring in zip(group, self.rings, strict=True):
             b.location, view = crossing.source.location, b(ir.Slot(ring, slot))
             match load := crossing.load:
                 case ir.LoadBox():
                     boxing = Boxing.of(load.shape, crossing.buffer, load.rows)
                     address = maps.address(load, boxing, self.depth, self.drain)
-                    copy = ir.CopyBoxIn(view, address, load.origin, self.full, slot, load.shape, boxing.box, load.base)
-                    b.add(copy.changed(when=when, rows=load.rows, eviction=load.eviction))
+                    b.add(box_copy(load, view, address, boxing, self.full, slot))
                 case ir.Load():
-                    b.add(ir.CopyAsync(view, load.pointer, load.mask, None, load.eviction, load.vector))
+                    b.add(pointer_copy(load, view))
                 case None:
                     b.add(ir.WriteShared(view, b(ir.Reshape(crossing.value, view.shape))))
         if len(boxes) < len(group):
@@ -72,11 +78,8 @@ class Channel:
 
     def receive(self, group: list[Crossing], team: int, edits: Edits) -> dict[Value, Value]:
         """Gives the team's own name for each value that it needs in registers."""
-        reader, final, boxes = group[0].readers[team], group[-1].source, _boxes(group)
-        b, when = (
-            edits.before(reader.leading) if reader.leading else edits.after(final),
-            boxes[0].when if boxes else None,
-        )
+        reader, final, when = group[0].readers[team], group[-1].source, _condition(group)
+        b = edits.before(reader.leading) if reader.leading else edits.after(final)
         b.placement = (reader.first or final).placement
         slot, phase = b.in_partition(team).add(ir.Advance(self.position, when)).results
         # Between what threads do and what engines do to the same bytes, there must be a fence.
@@ -93,6 +96,7 @@ class Channel:
                 received[value] = (
                     loaded_tile(b, load, view) if load else b(ir.Reshape(b(ir.ReadShared(view)), value.shape))
                 )
-        b = edits.after(reader.last).in_partition(team) if reader.last else b
-        b.add(ir.Release(self.empty, self.released, self.rings, when, fence=engine_writes))
+        if self.empty:
+            b = edits.after(reader.last).in_partition(team) if reader.last else b
+            b.add(ir.Release(self.empty, self.released, self.rings, when, fence=engine_writes))
         return received

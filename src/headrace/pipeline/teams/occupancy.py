@@ -139,7 +139,7 @@ def report_shallower(kernel: Kernel, deepest: int, stages: int, remarks: Remarks
 
 
 def blocks_that_fit(buffer_bytes: int, target: Target) -> int:
-    reserved, signals = 1024, 512  # for each block: by the system, and roughly by us
+    reserved, signals = target.reserved_shared_bytes, 512  # roughly
     return (target.shared_bytes + reserved) // (buffer_bytes + signals + reserved)
 
 

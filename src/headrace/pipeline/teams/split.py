@@ -36,7 +36,9 @@ def split_into_teams(
         )
         taken[loop, kind] += 1
         key: Hashable = kind, taken[loop, kind], None if depth > 1 else loop
-        channel = channels[key] = channels.get(key) or Channel(top, group, depth, division.warps, target.lanes)
+        if key not in channels:
+            channels[key] = Channel(top, group, depth, loop is not None or depth > 1, division.warps, target.lanes)
+        channel = channels[key]
         channel.send(group, edits, supplier)
         for team in first.readers:
             received[team] |= channel.receive(group, team, edits)
