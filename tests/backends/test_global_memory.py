@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from compiling import blank, check, tile, whole
 from laid_out import Program, on_chips, on_one_chip, random_layout
 
 import headrace as triton
@@ -269,3 +270,13 @@ def test_a_release_publishes_the_writes_of_all_threads(engine, monkeypatch):
 def test_arithmetic_on_fp8_in_memory_is_refused():
     with pytest.raises(ir.CompileError, match="no atomic add on fp8e4nv"):
         lone_add(ir.E4M3, 128).compile("sm_90")
+
+
+@triton.jit
+def promised_rows(x, starts, out, M, stride):
+    rows = tl.multiple_of((tl.load(starts) * 64 + tl.arange(0, 64)) % M, 16)
+    tl.store(out + tile(64, 64), tl.load(x + rows[:, None] * stride + tl.arange(0, 64)[None, :]))
+
+
+def test_a_promise_about_runs_that_cannot_be_proved_is_not_one_about_every_element():
+    check(promised_rows, whole(128 * 67), np.array([1], "int32"), blank(64, 64, dtype="float16"), 128, 67)

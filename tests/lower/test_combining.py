@@ -219,3 +219,16 @@ def test_weights_stay_packed_until_a_reduction_is_over(engine):
     p.check(engine)
     before, after = p.compile("sm_90")[1].split("bar.sync")
     assert [part.count(str(0xFFFF_0000)) for part in (before, after)] == [0, 4]
+
+
+@on_one_chip
+@pytest.mark.parametrize("seed", range(12))
+def test_partial_results_go_in_rounds_when_memory_is_short(engine, seed):
+    rng, p = np.random.default_rng(seed), Program(8)
+    p.exchange_bytes, shape = 1024, (16, 512)
+    x = p.load(rng.integers(-99, 99, shape), ir.I32, random_layout(rng, shape, 8))
+    add = scalar_block([ir.I32] * 2, lambda b, left, right: [b.binary("add", left, right)])
+    p.store(p.add(ir.Scan((x,), 0, add)) if seed % 2 else p.add(ir.Reduce((x,), 0, add), x.layout.without(0)))
+
+    p.check(engine)
+    assert p.compile("sm_90")[0].shared_bytes <= 2048  # a reduction may have two tables

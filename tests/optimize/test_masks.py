@@ -34,3 +34,18 @@ def test_a_limit_may_be_any_number_of_its_type(dtype, limit, as_lower):
     code = check(masked_sums, whole(96, 32), np.array([limit], dtype), blank(32, 32), 96, AS_LOWER=as_lower)
 
     assert code.done("mask")
+
+
+@triton.jit
+def long_mask(a, out, n, TERMS: tl.constexpr):
+    rows, total = tl.arange(0, 32)[:, None], tl.zeros((32, 32), tl.float32)
+    for i in range(n):
+        inside = rows < n * 10
+        for k in tl.static_range(TERMS):
+            inside = inside & (rows < i * 30 + k) & inside
+        total += tl.where(inside, tl.dot(tl.load(a + i * 1024 + tile(32, 32)), tl.load(a + tile(32, 32))), 1.0)
+    tl.store(out + tile(32, 32), total)
+
+
+def test_a_mask_that_names_its_parts_many_times_is_read_once():
+    assert check(long_mask, whole(96, 32), blank(32, 32), 3, TERMS=40).done("mask")

@@ -22,6 +22,8 @@ from headrace.ir.plan import Expression, Within
 
 _MOST_TERMS, _DEEPEST, _VAST = 32, 120, 1 << 62
 
+_Seen = tuple[Value, tuple[ir.Rearrangement, ...]]  # part of a mask, and the views that lead from it to the whole
+
 
 class NotAffine(Exception):
     """Says why, in words for a remark."""
@@ -77,20 +79,30 @@ class Affine:
 
     def bounds(self, mask: Value) -> list[Bound]:
         """The comparisons of which `mask` is the conjunction."""
-        match op := mask.op:
-            case ir.Binary(kind="and"):
-                return self.bounds(op.left) + self.bounds(op.right)
-            case ir.Broadcast() | ir.Reshape() | ir.Permute():
-                return [
-                    Bound(_viewed(op, bound.lesser), _viewed(op, bound.greater), bound.conditions)
-                    for bound in self.bounds(op.source)
-                ]
-            case ir.Compare(predicate="lt" | "le" | "gt" | "ge") if op.left.dtype.is_integer:
-                left, right = (self._unwrapped(value, 0) for value in op.operands)
-                lesser, greater = (left, right) if op.predicate in ("lt", "le") else (right, left)
-                slack = Polynomial.constant(op.predicate in ("le", "ge"))
-                return [Bound(lesser.polynomial, greater.polynomial + slack, left.conditions + right.conditions)]
-        raise NotAffine("its mask is not just bounds on its indices")
+        found, seen = list[Bound](), set[_Seen]()
+        pending: list[_Seen] = [(mask, ())]
+        while pending:
+            value, views = part = pending.pop()
+            if part in seen:
+                continue
+            seen.add(part)
+            match op := value.op:
+                case ir.Binary(kind="and"):
+                    pending += (op.right, views), (op.left, views)
+                case ir.Broadcast() | ir.Reshape() | ir.Permute():
+                    pending.append((op.source, (op, *views)))
+                case ir.Compare(predicate="lt" | "le" | "gt" | "ge") if op.left.dtype.is_integer:
+                    found.append(self._bound(op, views))
+                case _:
+                    raise NotAffine("its mask is not just bounds on its indices")
+        return found
+
+    def _bound(self, compare: ir.Compare, views: tuple[ir.Rearrangement, ...]) -> Bound:
+        left, right = (self._unwrapped(value, 0) for value in compare.operands)
+        sides = (left, right) if compare.predicate in ("lt", "le") else (right, left)
+        lesser, greater = (reduce(_viewed, views, side.polynomial) for side in sides)
+        slack = Polynomial.constant(compare.predicate in ("le", "ge"))
+        return Bound(lesser, greater + slack, left.conditions + right.conditions)
 
     def is_fixed(self, atom: Hashable) -> bool:
         """Whether an atom is the same throughout a launch."""
@@ -165,7 +177,7 @@ class Affine:
                 return Form(Polynomial.constant(op.start) + Polynomial([(op.size > 1, (Coordinate(0, op.size),))]))
             case ir.Broadcast() | ir.Reshape() | ir.Permute():
                 source = self.form(op.source, depth)
-                return Form(_viewed(op, source.polynomial), source.conditions, source.root)
+                return Form(_viewed(source.polynomial, op), source.conditions, source.root)
             case ir.Cast() if op.source.dtype.is_integer and op.source.dtype is not ir.I1:
                 widens = op.dtype.bits > op.source.dtype.bits
                 return self._unwrapped(op.source, depth) if widens else self.form(op.source, depth)
@@ -248,7 +260,7 @@ class Affine:
         return owner is not None and loop in (owner, *self._uses.enclosing(owner))
 
 
-def _viewed(view: ir.Rearrangement, polynomial: Polynomial) -> Polynomial:
+def _viewed(polynomial: Polynomial, view: ir.Rearrangement) -> Polynomial:
     """The same polynomial in the coordinates of a view's result."""
     new_axis = {axis: axis for axis in range(len(view.source.shape))}
     if isinstance(view, ir.Permute):

@@ -80,6 +80,7 @@ class Alignment:
         self._facts: dict[Value, Facts] = {}
         self._promises: dict[Value, list[ir.Promise]] = defaultdict(list)
         self._local: set[Op] = set()  # promises that hold only in the branch that makes them
+        self._may_run: set[Value] = set()
         uses = Uses(kernel.body)
         for promise in kernel.find(ir.Promise):
             home = uses.block[promise.subject]
@@ -110,9 +111,11 @@ class Alignment:
 
     def _record(self, value: Value, derived: Iterable[Axis] | None, *local: ir.Promise) -> None:
         sides = _sides(value)
-        facts = [Axis()] * len(sides) if derived is None else list(derived)
+        facts = proved = [Axis()] * len(sides) if derived is None else list(derived)
         for promise in (*self._promises.get(value, ()), *local):
             facts = [_promised(*pair, promise) for pair in zip(facts, promise.amounts, strict=True)]
+        if value in self._may_run and all(axis.run == 1 for axis in facts):
+            facts = [axis._replace(multiple=old.multiple) for axis, old in zip(facts, proved, strict=True)]
         largest = min(_HUGE, 1 << (value.dtype.bits - 1))
         if any(axis.run > 1 for axis in facts):  # then not every element can be a multiple, whatever was promised
             facts = [axis if axis.run > 1 else axis._replace(multiple=1) for axis in facts]
@@ -141,8 +144,19 @@ class Alignment:
             for arg in region.args:
                 self._record(arg, None)
             self._visit(region)
+        if self._hides_runs(op):
+            self._may_run.add(op.result)
         for result in op.results:
             self._record(result, self._derive(op) if len(op.results) == 1 else None)
+
+    def _hides_runs(self, op: Op) -> bool:
+        """Whether a result may well count up, although that cannot be proved. A promise of a multiple is then about the
+        first of each run, and must not be taken for one about every element."""
+        if isinstance(op, ir.Binary) and op.kind in ("rem", "min", "max"):
+            return any(value in self._may_run or any(axis.run > 1 for axis in self[value]) for value in op.operands)
+        adds = isinstance(op, ir.Binary) and op.kind in ("add", "sub")
+        keeps = adds or isinstance(op, ir.Offset | ir.Cast | ir.Select | ir.Rearrangement)
+        return keeps and not self._may_run.isdisjoint(op.operands)
 
     def _visit_branch(self, op: ir.If) -> None:
         for arm in op.regions:

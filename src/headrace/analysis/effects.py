@@ -84,8 +84,12 @@ def transposed_loads(kernel: Kernel) -> set[Op]:
                 continue
             seen.add(step)
             if isinstance(op := value.op, ir.Load):
-                turned = op.vector and store.vector and op.vector.axis != store.vector.axis
-                found |= {op} if permuted or turned else set()
+                found |= {op} if permuted or _neighbour(op) != _neighbour(store) else set()
             elif op and not op.effects:
                 pending += [(source, permuted or isinstance(op, ir.Permute)) for source in op.operands]
     return found
+
+
+def _neighbour(access: ir.Access) -> int:
+    """How far on in its tile, row by row, an element's neighbour in memory is. A reshape leaves that as it is."""
+    return prod(access.pointer.shape[access.vector.axis :][1:]) if access.vector else 1

@@ -30,3 +30,17 @@ class Spread:
     def copies(self) -> int:
         """As `Layout.copies`."""
         return sum(1 << i for i, bit in enumerate(self.threads) if not bit)
+
+    def sliced(self, fixed: Sequence[int]) -> Spread:
+        """As `Layout.sliced`, but the other bits keep their names."""
+        threads = tuple(0 if bit in fixed else bit for bit in self.threads)
+        return Spread(threads, tuple(bit for bit in self.registers if bit not in fixed))
+
+    def registers_in(self, fixed: Sequence[int], chosen: int) -> list[int]:
+        """The registers that hold the slice in which, of the index bits `fixed`, just those in `chosen` are set."""
+        known = sum(bit for bit in fixed if bit in self.registers)
+        return [register for register, index in enumerate(span(self.registers)) if not (index ^ chosen) & known]
+
+    def copy_with(self, chosen: int) -> int:
+        """The bits that are set in the numbers of the threads that hold such a slice."""
+        return sum(1 << i for i, bit in enumerate(self.threads) if bit & chosen)

@@ -96,7 +96,7 @@ class Lowering:
         self.regions: dict[Value, Region] = {}  # of the buffers in tensor memory, whose addresses are scalars
         self.owners: dict[Region, Hashable] = {}  # for the touches of the asynchronous copies that fill each
         self.sweeps: list[Sweep] = []
-        self.exchange_bytes = ROOMY_EXCHANGE  # a larger conversion goes through shared memory in rounds
+        self.exchange_bytes = ROOMY_EXCHANGE  # a larger exchange goes through shared memory in rounds
         self.announce: Callable[[Op], None] = lambda op: None  # called before each op's rule
         self.divergent = False  # whether the scalar code being lowered differs from thread to thread
         self.thread: Operand = self.b.special("thread_id", None, 32, (1 << (warps * target.lanes - 1).bit_length()) - 1)
@@ -157,6 +157,15 @@ class Lowering:
     def scratch(self, size: int, purpose: str, alignment: int = 16) -> Region:
         """Shared memory for the op being lowered."""
         return Region(size, alignment, purpose, self.b.location)
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        """Whether the kernel has already failed to fit with roomy scratch."""
+        return self.exchange_bytes < ROOMY_EXCHANGE
+
+    def halvings(self, size: int) -> int:
+        """How often an exchange of so many bytes must be halved, if it is to go in rounds that fit."""
+        return ((size - 1) // self.exchange_bytes).bit_length()
 
     @property
     def lane(self) -> Operand:

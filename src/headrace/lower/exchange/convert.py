@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from math import prod
 
 from headrace import ir
-from headrace.layout import Layout, log2, span
-from headrace.lower.context import ROOMY_EXCHANGE, Lowering, Rules
+from headrace.layout import Layout, Spread, span
+from headrace.lower.context import Lowering, Rules, in_order
 from headrace.lower.exchange.banks import conflict_free_offsets
 from headrace.lower.exchange.shared import read_tile, write_tile
 from headrace.thread import Operand, Use
@@ -82,22 +82,22 @@ def _by_shuffles(cx: Lowering, values: Sequence[Operand], old: Layout, new: Layo
     return [found[index] for index in new.elements]
 
 
-def _round_bits(old: Layout, new: Layout, itemsize: int, room: int) -> list[int]:
+def _round_bits(cx: Lowering, old: Layout, new: Layout, itemsize: int) -> list[int]:
     """The index bits that tell the rounds of a large tile apart. They are all in the reader's registers.
 
     Those that are in the writer's too cost only barriers. With any other, some writers sit each round out and keep
     their registers meanwhile, so that is done only once memory is short. It can leave as little as an element a thread.
     """
     shared = [bit for bit in new.registers if bit in old.registers]
-    others = [bit for bit in new.packing if bit not in shared] if room < ROOMY_EXCHANGE else []
+    others = [bit for bit in new.packing if bit not in shared] if cx.is_short_of_memory else []
     others.sort(key=lambda bit: (bit not in new.vector, bit in old.warps))
     best_first = [*others, *shared][::-1]
-    return best_first[: log2(max(prod(old.shape) * itemsize // room, 1))]
+    return best_first[: cx.halvings(prod(old.shape) * itemsize)]
 
 
 def _by_memory(cx: Lowering, values: Sequence[Operand], old: Layout, result: ir.Value) -> Sequence[Operand]:
     new, bits, itemsize = cx.layout(result), result.dtype.bits, result.dtype.itemsize
-    fixed = _round_bits(old, new, itemsize, cx.exchange_bytes)
+    fixed = _round_bits(cx, old, new, itemsize)
     writer, reader = old.sliced(fixed), new.sliced(fixed)
     stores_matrices = cx.target.matrix_stores and all(writer.lanes)
     offsets = conflict_free_offsets(
@@ -109,7 +109,6 @@ def _by_memory(cx: Lowering, values: Sequence[Operand], old: Layout, result: ir.
         cx.b.touch(region, Use.WRITE)
         write_tile(cx, base, offsets, old, bits, values, fixed, chosen)
         cx.b.touch(region, Use.READ)
-        indices = [index for index in new.elements if index & sum(fixed) == chosen]
         part = read_tile(cx, base, offsets, reader, bits, () if fixed else cx.order(result))
-        found.update(zip(indices, part, strict=True))
-    return [found[index] for index in new.elements]
+        found.update(zip(Spread.of(new).registers_in(fixed, chosen), part, strict=True))
+    return in_order(found)

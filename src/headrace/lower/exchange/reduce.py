@@ -41,7 +41,7 @@ class Reduction:
         self.lanes = log2(cx.target.lanes)
 
     def lower(self) -> None:
-        final = Spread(self._kept(self.spread.threads), tuple(filter(None, self._kept(self.spread.registers))))
+        final = self.spread.sliced(self.axis)
         in_warps = tuple(bit for bit in self.spread.threads[self.lanes :] if bit in self.axis)
         self._fold_registers()
         self._fold_lanes(for_all=not in_warps)
@@ -81,13 +81,13 @@ class Reduction:
                 rows = list(map(self._combine, rows[::2], rows[1::2]))
             folded += rows
         self.rows = folded
-        self.spread = Spread(self.spread.threads, tuple(filter(None, self._kept(self.spread.registers))))
+        self.spread = Spread(self.spread.threads, self.spread.sliced(self.axis).registers)
 
     def _fold_lanes(self, for_all: bool) -> None:
         """Afterwards the first holder of each row has it. With `for_all`, every lane has all the rows it began with."""
         before = self.spread
         steps = [1 << i for i, bit in enumerate(before.threads[: self.lanes]) if bit in self.axis]
-        whole = Spread((*self._kept(before.threads[: self.lanes]), *before.threads[self.lanes :]), before.registers)
+        whole = before.sliced([bit for bit in before.threads[: self.lanes] if bit in self.axis])
         self.spread = whole
         if len(steps) == self.lanes and (folded := self.fold_warp()):
             self.rows = folded
@@ -131,9 +131,6 @@ class Reduction:
     def _move(self, spread: Spread) -> None:
         self.rows = hand_over(self.cx, self.rows, self.dtypes, self.spread, spread, "a reduction across warps")
         self.spread = spread
-
-    def _kept(self, bits: Sequence[int]) -> tuple[int, ...]:
-        return tuple(0 if bit in self.axis else bit for bit in bits)
 
 
 @RULES.rule(Reduce)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from headrace import ir
-from headrace.layout import Bits, Layout, axis_bits, combine, log2, span
+from headrace.layout import Bits, Layout, Spread, axis_bits, combine, log2, span
 from headrace.lower.context import Lowering, Offsets, Rules, Sweep, View, in_order
 from headrace.thread import Operand, Region, Use
 
@@ -81,11 +81,9 @@ def write_tile(
 
     `offsets` are those of the slice's own index bits. Threads that hold none of it do nothing.
     """
-    layout, itemsize = whole.sliced(fixed), max(bits // 8, 1)
-    in_registers = sum(bit for bit in fixed if bit in whole.registers)
-    pairs = zip(whole.elements, values, strict=True)
-    values = [value for index, value in pairs if not (index ^ chosen) & in_registers]
-    writer = cx.is_writer(layout, sum(1 << i for i, bit in enumerate(whole.threads) if bit & chosen))
+    layout, spread, itemsize = whole.sliced(fixed), Spread.of(whole), max(bits // 8, 1)
+    values = [values[register] for register in spread.registers_in(fixed, chosen)]
+    writer = cx.is_writer(layout, spread.copy_with(chosen))
     vector = vector_bits(layout, offsets, itemsize)
     if itemsize << len(vector) < 16 and cx.machine.store_matrices(cx, base, offsets, layout, bits, values, writer):
         return

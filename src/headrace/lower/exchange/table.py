@@ -47,10 +47,9 @@ class Table:
         order = dict.fromkeys(bit for bit in (*wide, *readers.threads, *readers.registers) if bit)
         return cls(cx, list(order), dtypes, purpose)
 
-    def write(self, spread: Spread, rows: Sequence[Row], when: Operand = 1) -> None:
-        """Store each row, from the first of its holders."""
-        b = self.cx.b
-        when = b.and_(when, self.cx.is_writer(spread), 1)
+    def write(self, spread: Spread, rows: Sequence[Row], copy: int = 0) -> None:
+        """Store each row, from just one of its holders."""
+        b, when = self.cx.b, self.cx.is_writer(spread, copy)
         b.touch(self.region, Use.WRITE)
         for column, dtype in enumerate(self.dtypes):
             for address, registers in self._accesses(spread, column):
@@ -83,7 +82,15 @@ class Table:
 def hand_over(
     cx: Lowering, rows: Sequence[Row], dtypes: Sequence[DType], writers: Spread, readers: Spread, purpose: str
 ) -> list[Row]:
-    """The same rows spread another way, after one trip through shared memory."""
-    table = Table.between(cx, writers, readers, dtypes, purpose)
-    table.write(writers, rows)
-    return table.read(readers)
+    """The same rows spread another way, after one trip through shared memory or, if that is short, several."""
+    bits = [bit for bit in (*readers.threads, *readers.registers) if bit]
+    size = sum(dtype.itemsize for dtype in dtypes) << len(bits)
+    shared_first = sorted(readers.registers, key=writers.registers.__contains__)[::-1]
+    fixed = shared_first[: cx.halvings(size)] if cx.is_short_of_memory else []
+    writer, reader = writers.sliced(fixed), readers.sliced(fixed)
+    table, found = Table.between(cx, writer, reader, dtypes, purpose), dict[int, Row]()
+    for chosen in span(fixed):
+        part = [rows[register] for register in writers.registers_in(fixed, chosen)]
+        table.write(writer, part, copy=writers.copy_with(chosen))
+        found.update(zip(readers.registers_in(fixed, chosen), table.read(reader), strict=True))
+    return [found[register] for register in range(len(found))]
