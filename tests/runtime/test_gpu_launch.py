@@ -14,7 +14,7 @@ from headrace.tools.tensor_descriptor import TensorDescriptor
 import headrace as triton
 import headrace.language as tl
 from headrace import knobs
-from headrace.ir.plan import Addressable, Disjoint, TensorMap, Within
+from headrace.ir.plan import PROGRAMS, Addressable, Disjoint, TensorMap, Within
 from headrace.runtime import devices
 from headrace.runtime.devices import streams
 from headrace.runtime.devices.buffers import DeviceArray
@@ -57,6 +57,7 @@ def test_a_warm_launch_makes_one_call_to_the_driver(gpu, kernel, x):
 def test_warm_launches_tell_apart_all_that_cold_ones_do(gpu, kernel, x):
     Pair = namedtuple("Pair", "first second")
     numbers = [0, 1, 2, 16, -16, 2**31 - 1, 2**31, 2**31 + 1, -(2**31), -(2**31) - 1, 2**63, True, 1.0, np.int64(1)]
+    numbers += [-1, 3, 2**30 - 1, 2**30, 2**30 + 1, 2**63 - 16, -(2**63)]
     arrays = [x, gpu.tensor(x[0, 1:]), gpu.tensor(x.half()), triton.reinterpret(x, tl.int32)]
     boxes = [TensorDescriptor.from_tensor(x, *rest) for rest in ([[8, 8]], [[8, 16]], [[8, 8], "nan"])]
     others = [None, (1, 2), (2, 1), Pair(2, 1), ((2,), 1), tl.constexpr(1), tl.constexpr(True)]
@@ -73,6 +74,7 @@ def test_annotated_scalars_are_packed_as_their_type(gpu, x):
 
     typed[(1,)](x, -3, 1.5, 1e9, 0.1, 1, 1e300)
     assert gpu.launches[-1].unpacked("QbHedqf")[1:] == [-3, 0x3FC0, float("inf"), 0.1, 1, float("inf")]
+    typed[(1,)](x, 3, 1.5, 1e9, 0.1, 1, 1e300)  # so that the next is warm
     with pytest.raises(LaunchError, match="typed: an argument does not fit"):
         typed[(1,)](x, 301, 1.5, 1.0, 0.1, 1, 1.0)
     assert len(gpu.launches) == 1
@@ -200,6 +202,14 @@ def test_an_ambitious_kernel_that_spills_gives_way_to_a_plainer_one(
     assert off == [given_up] * bool(given_up)
     assert len(ran.remarks) == bool(given_up) and len(gpu.functions) == 1
     assert kernel[(1,)](x) is ran is kernel.warmup(x, grid=(1,))
+
+
+def test_a_grid_gets_the_variant_that_refuses_just_what_it_is_too_small_for(gpu, kernel, x, planner):
+    some, many = Within(PROGRAMS, 200, 1 << 62), Within(PROGRAMS, 400, 1 << 62)
+    planner.fields = {"guards": (many, some)}
+    for grid, refused in [((199,), {some, many}), ((2, 100), {many}), ((399,), {many}), ((2, 2, 100), set())] * 2:
+        assert kernel[grid](x).refused == refused
+    assert len(planner.compiled) == 3
 
 
 def test_scratch_comes_from_the_allocator(gpu, kernel, x, planner):

@@ -31,6 +31,7 @@ from headrace.runtime.options import COUNTS
 Resolver = Callable[[Sequence[Any], Mapping[str, Any]], tuple[Launcher, bool]]
 """From arguments and options to a launcher, and whether that may serve every later call with the same key."""
 
+_SMALL = (1 << 30) - 1  # CPython compares integers up to this size much faster
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
@@ -146,7 +147,8 @@ def _recipe(i: int, kind: type, parameter: Parameter) -> _Recipe:
     if kind in (bool, float) and not is_address:
         return _Recipe(slots=[a])
     if kind is int and not is_address:
-        narrow, wide = f"(1 if {a} == 1 else 2 if {a} & {low_bits} else 3)", f"(not {a} & {low_bits}, {a} >> 63)"
-        return _Recipe(key=[f"{narrow} if -0x80000000 <= {a} <= 0x7FFFFFFF else {wide}"], slots=[a])
+        usual = f"(2 if {a} & {low_bits} else 3) if 1 < {a} <= {_SMALL}"
+        other = f"{a} if 0 <= {a} <= 1 else (not {a} & {low_bits}, -0x80000000 <= {a} <= 0x7FFFFFFF, {a} >> 63)"
+        return _Recipe(key=[f"{usual} else {other}"], slots=[a])
     helper = "descriptor" if kind is TensorDescriptor else "general"
     return _Recipe([f"k{i}, s{i} = {helper}({i}, {a})"], [f"k{i}"], [f"*s{i}"])

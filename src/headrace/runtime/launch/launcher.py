@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from headrace.ir.plan import Addressable, Disjoint, Guard, LaunchPlan, Within
+from headrace.ir.plan import PROGRAMS, Addressable, Disjoint, Guard, LaunchPlan, Within
 from headrace.runtime.arguments.arrays import reach
 from headrace.runtime.errors import ArgumentTypeError, LaunchError
 from headrace.runtime.launch import scratch
@@ -75,7 +75,7 @@ def generate(
     values, arrays = [f"p{i}" for i in indices], [f"array{i}" for i in pointers]
     scope: dict[str, Any] = {"name": name, "result": result, "reach": reach, "checked_grid": checked_grid}
     scope["current_stream"] = engine.current_stream
-    body = list(_UNPACK_GRID)
+    body = [*_UNPACK_GRID, *_small_grid_lines(plan, slots, variant, scope)]
     for i, tensor_map in enumerate(plan.tensor_maps):
         maps = scope[f"maps{i}"] = EncodedMaps(name, tensor_map, engine.encode_tensor_map, Addressable() in plan.guards)
         body.append(f"map{i} = maps{i}[{_key(maps)}]")
@@ -92,6 +92,18 @@ def generate(
     submission = engine.submit(blocks, values + ["x", "y", "z"] * bool(plan.resident), arrays)
     body += [*submission.lines, "return result"]
     return define(name, ["grid", "stream", *slots], body, {**scope, **submission.scope})
+
+
+def _small_grid_lines(
+    plan: LaunchPlan, slots: Sequence[str], variant: Callable[[frozenset[Guard]], Launcher], scope: dict[str, Any]
+) -> list[str]:
+    """A short cut past the other guards for grids that are too small for this code, whose launches must be quickest."""
+    crowds = [guard for guard in plan.guards if isinstance(guard, Within) and guard.expression == PROGRAMS]
+    scope["for_fewer"], lines = _Variants(crowds, variant), []
+    for least in sorted({guard.low for guard in crowds if guard.low > 1}):
+        held = tuple(guard.low < least for guard in crowds)
+        lines.append(f"if x * y * z < {least:d}: return for_fewer[{held}](grid, stream, {', '.join(slots)})")
+    return lines
 
 
 def _blocks(engine: Engine, body: list[str]) -> list[str]:
