@@ -5,17 +5,17 @@ from __future__ import annotations
 from math import prod
 
 from headrace import ir
+from headrace.backends.nvidia import roles
 from headrace.layout import Spread, bits_of
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.exchange.table import Table
-from headrace.thread import Kind, Operand, Reg, Use
+from headrace.thread import Operand, Use
 
 RULES = Rules()
 
 
 def _rank(cx: Lowering, blocks: int) -> Operand:
-    (rank,) = cx.b.asm("mov.u32 $0, %cluster_ctarank;", (), (32,), kind=Kind.PURE)
-    assert isinstance(rank, Reg)
+    rank = roles.block_rank(cx)
     rank.ones &= blocks - 1
     return rank
 
@@ -37,6 +37,5 @@ def exchange(cx: Lowering, op: ir.Exchange) -> None:
         stored = b.register(b.select(value, 1, 0, bits) if dtype is ir.I1 else value, bits)
         address = table.address(b.add(first, index))
         for block in range(op.blocks):
-            (remote,) = b.asm(f"mapa.shared::cluster.u32 $0, $1, {block};", [address], [32], kind=Kind.PURE)
-            b.asm(f"st.shared::cluster.b{bits} [$0], $1;", [remote, stored], when=writer)
+            b.asm(f"st.shared::cluster.b{bits} [$0], $1;", [roles.in_block(cx, address, block), stored], when=writer)
     cx[op.result] = [value for (value,) in table.read(Spread.of(cx.layout(op.result)))]

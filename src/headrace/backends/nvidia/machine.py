@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from headrace.backends.nvidia import clusters, debug, inline_asm, teams
-from headrace.backends.nvidia.accesses import atomics, bulk, copies, matrices, memory
+from headrace.backends.nvidia import clusters, debug, inline_asm, signals, teams
+from headrace.backends.nvidia.accesses import atomics, bulk, copies, matrices, memory, tensor_maps
 from headrace.backends.nvidia.numbers import arithmetic, casts, libdevice, reductions
 from headrace.backends.nvidia.numbers.packing import gather_bytes
 from headrace.backends.nvidia.tensor_cores import dots, tcgen05, tensor_memory
@@ -15,9 +15,9 @@ from headrace.thread import Code
 
 _RULES = (
     COMMON_RULES.extended(arithmetic, casts, libdevice, reductions)
-    .extended(atomics, bulk, copies, memory)
+    .extended(atomics, bulk, copies, memory, tensor_maps)
     .extended(dots, tcgen05, tensor_memory)
-    .extended(clusters, debug, inline_asm, teams)
+    .extended(clusters, debug, inline_asm, signals, teams)
 )
 
 

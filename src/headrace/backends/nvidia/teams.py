@@ -8,7 +8,6 @@ from headrace.lower.context import Lowering, Rules
 
 RULES = Rules()
 
-_PAIR_BARRIER = "barrier.cluster.arrive;\n\tbarrier.cluster.wait;"
 _FIRST_TURN = 14  # the last two named barriers; each team has one of those before
 
 
@@ -32,16 +31,15 @@ def team(cx: Lowering, op: ir.Team) -> None:
             b.asm(f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {op.registers};")
         b.branch(b.compare("lt", U32, cx.warp, op.first_warp + op.warps) if op.warps % 4 else 1, work)
         if op.paired:
-            b.asm(_PAIR_BARRIER)  # a block must not end while the other can still signal it
+            b.asm("barrier.cluster.arrive;\n\tbarrier.cluster.wait;")  # a block must outlive the other's signals to it
         b.asm("ret;")
 
     if not op.first_warp:
         for index in dict.fromkeys(host.index for host in cx.kernel.find(ir.HostMap)):  # while signals are initialised
             address = b.special("tensor_map", index, 64)
             b.asm("prefetch.tensormap [$0];", [address], when=b.compare("eq", U32, cx.thread, cx.target.lanes))
-        if op.paired:
-            b.asm("fence.mbarrier_init.release.cluster;")
-        b.emit("cluster_barrier" if op.paired else "barrier")  # every team sees the signals initialised
+        # Every team sees the signals initialised. Only a `.relaxed` arrival would need a fence.mbarrier_init.
+        b.emit("cluster_barrier" if op.paired else "barrier")
     b.branch(b.compare("lt", U32, b.sub(cx.warp, op.first_warp), op.next_warp - op.first_warp), group, final=True)
     cx.warps, cx.thread, cx.warp = whole
 

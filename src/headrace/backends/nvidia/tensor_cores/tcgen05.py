@@ -6,7 +6,8 @@ An instruction takes 32 bytes of depth, up to 128 rows and up to 256 columns. Al
 from __future__ import annotations
 
 from headrace import ir
-from headrace.backends.nvidia.accesses.bulk import elected, first_warp, signal_address
+from headrace.backends.nvidia.roles import elected, first_warp, issuing_thread
+from headrace.backends.nvidia.signals import signal_address
 from headrace.backends.nvidia.tensor_cores.dots import SharedOperand
 from headrace.backends.nvidia.tensor_cores.tensor_memory import FENCE_AFTER_SYNC, TensorView
 from headrace.lower.context import Lowering, Rules
@@ -77,6 +78,6 @@ def mma(cx: Lowering, op: ir.Mma) -> None:
 @RULES.rule(ir.CommitMmas)
 def commit_mmas(cx: Lowering, op: ir.CommitMmas) -> None:
     cx.b.touch(cx.views[op.signals].region, Use.ENGINE_WRITE)
-    issuer = cx.b.and_(elected(cx), first_warp(cx, op.when), 1)
+    issuer = issuing_thread(cx, op.when)
     text = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [$0];"
     cx.b.asm(text, [signal_address(cx, op.signals, op.slot)], when=issuer)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from headrace import ir
+from headrace.backends.nvidia.accesses.memory import braced_operands
 from headrace.ir import U32, TensorBuffer, Value
 from headrace.layout import Layout, combine
 from headrace.lower.context import Lowering, Rules
@@ -95,10 +96,6 @@ def _moves(cx: Lowering, view: TensorView, layout: Layout) -> Iterator[tuple[lis
         yield group, f"{shape}.x{max(size // 4, 1)}", base, f"+{offset}]{suffix}"
 
 
-def _registers(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
-
-
 @RULES.rule(ir.ReadTensor)
 def read_tensor(cx: Lowering, op: ir.ReadTensor) -> None:
     b, view, layout = cx.b, TensorView.of(cx, op.view), cx.layout(op.result)
@@ -106,7 +103,7 @@ def read_tensor(cx: Lowering, op: ir.ReadTensor) -> None:
     b.asm(FENCE_AFTER_SYNC)
     values: dict[int, Operand] = {}
     for group, shape, base, address in _moves(cx, view, layout):
-        text = f"tcgen05.ld.sync.aligned.{shape}.b32 {_registers(0, len(group))}, [${len(group)}{address};"
+        text = f"tcgen05.ld.sync.aligned.{shape}.b32 {braced_operands(0, len(group))}, [${len(group)}{address};"
         values.update(zip(group, b.asm(text, [base], [32] * len(group), kind=Kind.READ), strict=True))
     b.asm("tcgen05.wait::ld.sync.aligned;")
     b.asm(_FENCE_BEFORE_SYNC)
@@ -122,7 +119,9 @@ def write_tensor(cx: Lowering, op: ir.WriteTensor) -> None:
         b.asm(FENCE_AFTER_SYNC)
         for group, shape, base, address in _moves(cx, view, layout):
             words = [b.register(word, 32) for word in b.to_words([values[i] for i in group], op.value.dtype.bits)]
-            b.asm(f"tcgen05.st.sync.aligned.{shape}.b32 [$0{address}, {_registers(1, len(words))};", [base, *words])
+            b.asm(
+                f"tcgen05.st.sync.aligned.{shape}.b32 [$0{address}, {braced_operands(1, len(words))};", [base, *words]
+            )
         b.asm("tcgen05.wait::st.sync.aligned;")
         b.asm(_FENCE_BEFORE_SYNC)
 
