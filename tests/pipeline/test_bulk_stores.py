@@ -252,7 +252,10 @@ def overwrites(x, n, MOVING: tl.constexpr):
 
 @pytest.mark.parametrize("moving", [0, 1])
 def test_a_box_that_each_trip_overwrites_ends_with_the_last_trips_values(moving):
-    assert bool(full_waits(check(overwrites, blank(40, 32, dtype="float16"), 5, MOVING=moving))) != moving
+    code = check(overwrites, blank(40, 32, dtype="float16"), 5, MOVING=moving)
+
+    assert bool(full_waits(code)) != moving
+    assert [buffer.slots for buffer in stagings(code)] == [1 + moving]  # that wait leaves a second one of no use
 
 
 @triton.jit

@@ -34,7 +34,9 @@ def make_stores_asynchronous(
         return
     uses, edits = Uses(kernel.body), Edits(kernel.body)
     supplier = maps.supplier(kernel, uses, edits)
-    _wait_until_written(kernel, stores, uses, edits, guards)
+    waiting = _needing_written(kernel, stores, uses, guards)
+    for op in waiting:
+        edits.before(op).add(ir.WaitStores(0, written=True))
     stagings: dict[Hashable, _Staging] = {}
     for store in stores:
         shape, dtype = store.value.shape, store.value.dtype
@@ -43,8 +45,8 @@ def make_stores_asynchronous(
         loop = uses.innermost_loop(store)
         key = loop or store, buffer
         if key not in stagings:
-            small = loop is not None and prod(shape) * dtype.itemsize <= _DOUBLED_UP_TO
-            slots = 2 if piece != shape or small else 1
+            overlaps = loop is not None and not _drained_each_trip(store, waiting, uses)
+            slots = 2 if piece != shape or (overlaps and prod(shape) * dtype.itemsize <= _DOUBLED_UP_TO) else 1
             b = edits.before(loop or store)
             b.location = store.location
             ring = b(ir.Alloc(replace(buffer, slots=slots), "a tile being stored"))
@@ -66,6 +68,12 @@ def make_stores_asynchronous(
         slices = f"in {shape[-1] // piece[-1]} slices " if piece != shape else ""
         remarks.done(store.location, "bulk store", f"{slices}through a staging ring of depth {staging.slots}")
     edits.apply()
+
+
+def _drained_each_trip(store: StoreBox, waiting: list[Op], uses: Uses) -> bool:
+    """Whether something else waits for the store before its next turn, which leaves a second buffer of no use."""
+    rebuilds_map = uses.outermost_site(store, (store.base, *store.extents, *store.strides)) is store
+    return rebuilds_map or any(uses.block[op] is uses.block[store] for op in waiting)
 
 
 def _piece(shape: Shape, itemsize: int, most_bytes: int | None) -> Shape:
@@ -106,8 +114,11 @@ def _place(store: StoreBox) -> tuple[Value, ...]:
     return store.base, *store.origin, *([store.rows] if store.rows else [])
 
 
-def _wait_until_written(kernel: Kernel, stores: list[StoreBox], uses: Uses, edits: Edits, guards: Guards) -> None:
-    """Only the wait of an op that orders memory serves those after it too, as no schedule moves them past that."""
+def _needing_written(kernel: Kernel, stores: list[StoreBox], uses: Uses, guards: Guards) -> list[Op]:
+    """The ops that must wait until earlier stores are written.
+
+    Only the wait of an op that orders memory serves those after it too, as no schedule moves them past that.
+    """
     effects, waiting = Effects(kernel), dict[Op, None]()
 
     def must_see(op: Op, store: StoreBox) -> bool:
@@ -134,5 +145,4 @@ def _wait_until_written(kernel: Kernel, stores: list[StoreBox], uses: Uses, edit
         return unwritten
 
     follow(kernel.body, set())
-    for op in waiting:
-        edits.before(op).add(ir.WaitStores(0, written=True))
+    return list(waiting)
