@@ -43,6 +43,7 @@ WORDS = {
     "NEIGHBOUR": "xor.b32 %r1, %mine, 16; and.b32 %r2, %t, 2; setp.ne.u32 %p0, %r2, 0;",
     "WARP": "bar.warp.sync -1;",
     "COPY": "cp.async.cg.shared.global [%mine], [%at], 16; cp.async.commit_group;",
+    "COPIED": "cp.async.wait_all;",
     "FENCE": "fence.proxy.async.shared::cta;",
     "TILE": "st.shared.v4.b32 [%mine], {0, 0, 0, 0}; fence.proxy.async; bar.sync 0;",
     "MMA": "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r4, %r5, %r6, %r7}, %tile, %tile, 1, 1, 1, 0, 0;",
@@ -167,12 +168,13 @@ CASES = {
         RaceError, "cp.async of", "COPY cp.async.commit_group; cp.async.wait_group «2¦1»; bar.sync 0; READ"
     ),
     "copy of another warp": Case(RaceError, "cp.async of warp 1", "COPY cp.async.wait_all; «bar.sync 0;» READ"),
-    "copy over a read": Case(RaceError, "cp.async .* writes", "WRITE bar.sync 0; READ «bar.sync 0;» COPY"),
+    "copy over a read": Case(RaceError, "cp.async .* writes", "WRITE bar.sync 0; READ «bar.sync 0;» COPY COPIED"),
+    "exit before a copy": Case(RaceError, "ended without waiting", "COPY «COPIED»"),
     "copy that signals an mbarrier": Case(
         RaceError,
         "cp.async of",
         "@%first mbarrier.init.shared.b64 [%bar], 128; bar.sync 0; COPY "
-        "«mbarrier.arrive.shared.b64 _,¦cp.async.mbarrier.arrive.noinc.shared.b64» [%bar]; WAIT0 READ",
+        "«mbarrier.arrive.shared.b64 _,¦cp.async.mbarrier.arrive.noinc.shared.b64» [%bar]; WAIT0 READ COPIED",
     ),
     # With wgmma.
     "no proxy fence": Case(MissingFenceError, "proxy fence", "WRITE «FENCE» bar.sync 0; BEGIN MMA COMMIT DRAIN"),
@@ -323,7 +325,7 @@ CASES = {
     "past a buffer": Case(OutOfBoundsError, "offset 4096 of `buffer0`", "st.global.b32 [%out+«4096¦4092»], 0;"),
     "before a buffer": Case(OutOfBoundsError, "4 bytes before", "ld.global.b32 %r0, [%out«+-4¦»];"),
     "copy past a buffer": Case(
-        OutOfBoundsError, "past its end", "cp.async.cg.shared.global [%mine], [%out+4096], 16, «1¦0»;"
+        OutOfBoundsError, "past its end", "cp.async.cg.shared.global [%mine], [%out+4096], 16, «1¦0»; COPIED"
     ),
     "past shared memory": Case(OutOfBoundsError, "has 8208 bytes", "st.shared.b32 [%smem+«8208¦8204»], 0;"),
     "past local memory": Case(OutOfBoundsError, "local", ".local .b32 own[2]; st.local.b32 [own+«8¦4»], 0;"),

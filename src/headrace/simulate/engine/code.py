@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import Site
+from ..errors import BarrierError, Site
 from .lanes import WARPS_PER_GROUP, Lanes
 
 if TYPE_CHECKING:
@@ -88,6 +88,17 @@ def whole_warps(block: Block, lanes: Lanes) -> Lanes:
 
 def whole_warp_groups(block: Block, lanes: Lanes) -> Lanes:
     return lanes if lanes.whole_warp_groups else _complete(block, lanes, block.shape.warp // WARPS_PER_GROUP)
+
+
+def require_whole_warps(block: Block, lanes: Lanes, less_ended: bool = False) -> None:
+    """Gathering brings a warp's threads together, but a predicate may still leave some out."""
+    if not lanes.whole_warps and (not less_ended or whole_warps(block, lanes).count < lanes.count):
+        raise BarrierError(f"only {lanes} run an instruction that needs all the threads of a warp")
+
+
+def require_whole_warp_groups(lanes: Lanes) -> None:
+    if not lanes.whole_warp_groups:
+        raise BarrierError(f"only {lanes} run an instruction that needs all four warps of a warp group")
 
 
 def _complete(block: Block, lanes: Lanes, team: np.ndarray) -> Lanes:

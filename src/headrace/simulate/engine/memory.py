@@ -7,7 +7,6 @@ of bytes with a row for each address.
 from __future__ import annotations
 
 import enum
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -26,6 +25,8 @@ POISON = 0x7FF7_7FF7_7FF7_7FF7
 """What registers and memory hold before anything is written: a NaN in every format of 16 bits or more."""
 
 Box = tuple[int, ...]
+Data = np.ndarray | None
+"""The bytes of a store, and None for any other access."""
 Combine = Callable[..., np.ndarray]
 """The new bytes of an atomic update, given the old ones and those of its operands."""
 
@@ -49,7 +50,7 @@ class Access(enum.Flag):
     """It publishes all that happens before it."""
 
 
-class Space(ABC):
+class Space:
     """Bytes at addresses from `base` on."""
 
     name: str
@@ -61,7 +62,7 @@ class Space(ABC):
 
     def load(self, block: Block, threads: np.ndarray, at: np.ndarray, size: int, how: Access) -> np.ndarray:
         offsets = self.locate(threads, at, size, writing=False)
-        self.note(block, threads, offsets, size, how)
+        self.note(block, threads, offsets, size, how, None)
         return self.gather(offsets, size)
 
     def store(self, block: Block, threads: np.ndarray, at: np.ndarray, data: np.ndarray, how: Access) -> None:
@@ -81,7 +82,7 @@ class Space(ABC):
     ) -> np.ndarray:
         """An atomic read, change and write. Returns what each thread read."""
         offsets = self.locate(threads, at, size, writing=True)
-        self.note(block, threads, offsets, size, how)
+        self.note(block, threads, offsets, size, how, None)
         old = np.empty((len(offsets), size), np.uint8)
         for rows in _turns(offsets):
             old[rows] = before = self.gather(offsets[rows], size)
@@ -116,19 +117,10 @@ class Space(ABC):
             self._views[size] = whole.view(f"u{size}" if size <= 8 else f"V{size}")
         return self._views[size]
 
-    @abstractmethod
-    def _offsets(self, threads: np.ndarray, at: np.ndarray, size: int, writing: bool) -> np.ndarray: ...
+    def _offsets(self, threads: np.ndarray, at: np.ndarray, size: int, writing: bool) -> np.ndarray:
+        raise NotImplementedError
 
-    @abstractmethod
-    def note(
-        self,
-        block: Block,
-        threads: np.ndarray,
-        offsets: np.ndarray,
-        size: int,
-        access: Access,
-        data: np.ndarray | None = None,
-    ) -> None:
+    def note(self, block: Block, threads: np.ndarray, offsets: np.ndarray, size: int, how: Access, data: Data) -> None:
         """Tells the race detector of an access that is about to be made."""
 
 
@@ -186,7 +178,8 @@ class GlobalMemory(Space):
         if self.history or not self._holds(address, last + 1, Access.WRITE in how):
             rows = address + np.array(strides, np.int64) @ np.indices((*shape[:-1], 1)).reshape(len(shape), -1)
             threads = np.full(len(rows), thread)
-            self.note(block, threads, self._offsets(threads, rows, shape[-1], Access.WRITE in how), shape[-1], how)
+            offsets = self._offsets(threads, rows, shape[-1], Access.WRITE in how)
+            self.note(block, threads, offsets, shape[-1], how, None)
         return np.ndarray(shape, np.uint8, self._data, address - self.base, strides)
 
     def describe(self, address: int, size: int) -> str:
@@ -201,17 +194,9 @@ class GlobalMemory(Space):
             return f"at offset {offset} of {name}, past its end"
         return f"at offset {offset} of {name}{'' if nearest.writable else ', which is read-only'}"
 
-    def note(
-        self,
-        block: Block,
-        threads: np.ndarray,
-        offsets: np.ndarray,
-        size: int,
-        access: Access,
-        data: np.ndarray | None = None,
-    ) -> None:
+    def note(self, block: Block, threads: np.ndarray, offsets: np.ndarray, size: int, how: Access, data: Data) -> None:
         if self.history:
-            self.history.note(block, threads, offsets, size, access, data)
+            self.history.note(block, threads, offsets, size, how, data)
 
 
 class SharedMemory(Space):
@@ -248,39 +233,31 @@ class SharedMemory(Space):
                 f"of shared memory, which has {self.size} bytes"
             )
 
-    def note(
-        self,
-        block: Block,
-        threads: np.ndarray,
-        offsets: np.ndarray,
-        size: int,
-        access: Access,
-        data: np.ndarray | None = None,
-    ) -> None:
+    def note(self, block: Block, threads: np.ndarray, offsets: np.ndarray, size: int, how: Access, data: Data) -> None:
         if self.shadow is None:
             return
         party = block.party(threads)
-        if Access.STRONG in access:
-            self.shadow.update(party, offsets, size, initializes=Access.READ not in access)
-            if Access.RELEASE in access or (self._released and Access.READ in access):
-                self._synchronize(block, threads, offsets, access)
+        if Access.STRONG in how:
+            self.shadow.update(party, offsets, size, initializes=Access.READ not in how)
+            if Access.RELEASE in how or (self._released and Access.READ in how):
+                self._synchronize(block, threads, offsets, how)
         elif data is None:
             self.shadow.read(party, offsets, size)
         else:
             self.shadow.write(party, offsets, size, unchanged=self.gather(offsets, size) == data)
 
-    def _synchronize(self, block: Block, threads: np.ndarray, offsets: np.ndarray, access: Access) -> None:
+    def _synchronize(self, block: Block, threads: np.ndarray, offsets: np.ndarray, how: Access) -> None:
         order = block.order
         for cohort, offset in dict.fromkeys(zip(block.shape.cohort[threads].tolist(), offsets.tolist(), strict=True)):
             row = np.array([block.cohorts.first + cohort])
-            if Access.READ in access and offset in self._released:
+            if Access.READ in how and offset in self._released:
                 order.acquire(row, self._released[offset])
-            if Access.RELEASE in access:
+            if Access.RELEASE in how:
                 self._released[offset] = np.maximum(self._released.get(offset, 0), order.release(row))
 
 
 class LocalMemory(Space):
-    """A frame for each thread, all at the same addresses."""
+    """A frame for each thread, all at the same addresses. Nothing can race on it."""
 
     name = "local"
 
@@ -298,14 +275,3 @@ class LocalMemory(Space):
                 f"of its local memory, which has {self._size} bytes"
             )
         return threads * self._frame + at
-
-    def note(
-        self,
-        block: Block,
-        threads: np.ndarray,
-        offsets: np.ndarray,
-        size: int,
-        access: Access,
-        data: np.ndarray | None = None,
-    ) -> None:
-        """Nothing can race on memory that is private to a thread."""

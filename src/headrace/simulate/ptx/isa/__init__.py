@@ -13,12 +13,14 @@ from . import (
     integer,
     logic,
     matrix,
+    register_pool,
     sync,
     tcgen05,
     warp,
+    wgmma,
 )
 from .mbarriers import COPY_AGENTS
-from .wgmma import watch_matrix_registers
+from .wgmma_registers import watch_matrix_registers
 
 __all__ = [
     "access",
@@ -33,10 +35,12 @@ __all__ = [
     "integer",
     "logic",
     "matrix",
+    "register_pool",
     "sync",
     "tcgen05",
     "warp",
     "watch_matrix_registers",
+    "wgmma",
 ]
 
 

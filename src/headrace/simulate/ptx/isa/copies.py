@@ -14,7 +14,7 @@ from ...engine.lanes import Lanes
 from ...engine.memory import Access
 from ...engine.phases import Completion
 from ...engine.queues import GroupQueue
-from ...errors import IllegalInstructionError
+from ...errors import IllegalInstructionError, RaceError
 from ..instruction import Instruction, handles
 from ..registers import Register
 from ..syntax import Malformed, integer
@@ -30,6 +30,12 @@ class _Copies(Unit):
 
     def hurry(self) -> None:
         self.queue.hurry()
+
+    def finish(self) -> None:
+        """PTX does not say what becomes of the copies of a thread that ends, even if an mbarrier tracks them."""
+        if self.queue.pending and self.block.checks.races:
+            copy = self.queue.pending[0]
+            raise RaceError(f"{copy.lanes} ended without waiting for a cp.async", ("the copy", copy.site))
 
 
 def _read_source(block: Block, lanes: Lanes, at: np.ndarray, size: int, wanted: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import re
 import numpy as np
 
 from ...engine.block import Block
-from ...engine.code import Run, whole_warps
+from ...engine.code import Run, require_whole_warps, whole_warps
 from ...engine.lanes import Lanes
 from ...engine.memory import Access
 from ..addresses import WINDOW_SHIFT, WINDOWS
@@ -20,7 +20,6 @@ from ..instruction import Instruction, handles
 from ..syntax import Malformed
 from ..types import F64, S32, U32, Type
 from .integer import saturate
-from .sync import require_whole_warps
 
 Vector = np.ndarray
 FACTOR_TYPES = ("f16", "bf16", "tf32", "e4m3", "e5m2", "s8", "u8")

@@ -52,7 +52,7 @@ class Mbarriers(Unit):
         if address not in self._barriers or shared.gather(offsets, 8).tobytes() != _IN_USE.tobytes():
             fault = "was overwritten" if address in self._barriers else "is not initialized"
             raise BarrierError(f"{lanes} uses an mbarrier at offset {offsets[0]} that {fault}")
-        shared.note(user, threads, offsets.repeat(len(threads)), 8, _ATOMIC)
+        shared.note(user, threads, offsets.repeat(len(threads)), 8, _ATOMIC, None)
         return self._barriers[address]
 
     def copy_in(

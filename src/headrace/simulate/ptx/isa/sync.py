@@ -1,4 +1,4 @@
-"""Counting barriers, fences, and the trade in registers between warp groups."""
+"""Counting barriers and fences."""
 
 from __future__ import annotations
 
@@ -6,16 +6,15 @@ import numpy as np
 
 from ...engine.barriers import Barrier, Meeting
 from ...engine.block import Block, Unit
-from ...engine.code import Outcome, Run, Wait, whole_warps
+from ...engine.code import Outcome, Run, Wait, require_whole_warps, whole_warps
 from ...engine.lanes import Lanes
-from ...errors import BarrierError, IllegalInstructionError
+from ...errors import BarrierError
 from ..instruction import Instruction, handles, nothing
-from ..syntax import Malformed, integer
+from ..syntax import integer
 from ..types import PRED, U32
 from .access import SCOPES
 
 _NAMED_BARRIERS = 16
-_REGISTERS = 65536
 
 
 class _NamedBarriers(Unit):
@@ -29,17 +28,6 @@ class _NamedBarriers(Unit):
                 raise BarrierError(f"there is no barrier {number}: they are numbered from 0 to {_NAMED_BARRIERS - 1}")
             self._barriers[number] = Barrier(f"barrier {number}", [self.block])
         return self._barriers[number]
-
-
-def require_whole_warps(block: Block, lanes: Lanes, less_ended: bool = False) -> None:
-    """Gathering brings a warp's threads together, but a predicate may still leave some out."""
-    if not lanes.whole_warps and (not less_ended or whole_warps(block, lanes).count < lanes.count):
-        raise BarrierError(f"only {lanes} run an instruction that needs all the threads of a warp")
-
-
-def require_whole_warp_groups(lanes: Lanes) -> None:
-    if not lanes.whole_warp_groups:
-        raise BarrierError(f"only {lanes} run an instruction that needs all four warps of a warp group")
 
 
 @handles("bar", "barrier")
@@ -132,55 +120,3 @@ def _proxy_fence(instruction: Instruction) -> Run:
     if instruction.space() == "global":
         return nothing
     return lambda block, lanes: block.order.fence_proxy(block.rows(lanes))
-
-
-class _RegisterPool(Unit):
-    def __init__(self, block: Block) -> None:
-        super().__init__(block)
-        self.held: dict[int, int] = {}  # by warp group, the registers of each thread
-        self.free = 0
-        self.asking: dict[int, dict[int, int]] = {}  # by warp group, the count that each warp has come with
-
-
-@handles("setmaxnreg")
-def _set_register_count(instruction: Instruction) -> Run:
-    """A kernel is taken to start with all the registers that its directives allow.
-
-    The four warps of a group must ask for the same count, but may do so at different places.
-    """
-    growing = instruction.choice("inc", "dec") == "inc"
-    instruction.ignore("sync", "aligned", "u32")
-    count, directives = integer(instruction.expect(1)[0]), instruction.decoder.directives
-    if count % 8 or not 24 <= count <= 256:
-        raise Malformed(f"a register count is a multiple of 8 from 24 to 256, not {count}")
-    declared, blocks = min(directives.get("maxnreg") or [256]), max([1, *directives.get("minnctapersm", ())])
-    instruction.gather = whole_warps
-
-    def request(block: Block, lanes: Lanes, group: int) -> Wait:
-        pool = block.unit(_RegisterPool)
-        held = pool.held.get(group, min(-(-declared // 8), _REGISTERS // (8 * block.shape.size * blocks)) * 8)
-        if (group in pool.held or not growing) and count != held and growing != (count > held):
-            raise IllegalInstructionError(f"warp group {group} has {held} registers, so cannot go that way to {count}")
-
-        members, asking = lanes.where(block.shape.warp // 4 == group), pool.asking.setdefault(group, {})
-        asking.update(dict.fromkeys(members.warps.tolist(), count))
-        if len(set(asking.values())) > 1:
-            raise IllegalInstructionError(f"the warps of group {group} ask for different numbers of registers")
-
-        def ready() -> bool:
-            if pool.asking.get(group) is asking and len(asking) == 4 and count - held <= pool.free:
-                pool.held[group], pool.free = count, pool.free - (count - held)
-                del pool.asking[group]
-            return pool.asking.get(group) is not asking
-
-        def reason() -> str:
-            more = f"{count - held} more registers a thread, when {pool.free} are free"
-            return more if len(asking) == 4 else "the other warps of its group"
-
-        return Wait(members, ready, reason)
-
-    def run(block: Block, lanes: Lanes) -> Outcome:
-        require_whole_warps(block, lanes)
-        return [request(block, lanes, group) for group in lanes.warp_groups]
-
-    return run

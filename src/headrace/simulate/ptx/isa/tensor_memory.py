@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...engine.block import Block
-from ...engine.code import Outcome, Run, Wait, whole_warps
+from ...engine.code import Outcome, Run, Wait, require_whole_warps, whole_warps
 from ...engine.lanes import WARPS_PER_GROUP, Lanes
 from ...engine.memory import Access
 from ...engine.tensor_memory import COLUMNS, LANES, Path, TensorMemory, cells_of
@@ -21,7 +21,6 @@ from ...errors import IllegalInstructionError, OutOfBoundsError
 from ..instruction import Instruction, handles
 from ..syntax import Malformed, integer
 from ..types import U32
-from .sync import require_whole_warps
 
 Vector = np.ndarray
 

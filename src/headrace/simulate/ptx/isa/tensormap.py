@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...engine.block import Block, Unit
-from ...engine.code import Run, whole_warps
+from ...engine.code import Run, require_whole_warps, whole_warps
 from ...engine.lanes import Lanes
 from ...engine.memory import Access
 from ...engine.order import Party
@@ -22,7 +22,6 @@ from ..syntax import Malformed, integer
 from ..tensor_maps import LAYOUT, TensorMap, decode_tensor_map
 from ..types import TYPES
 from .access import SCOPES, gathered_bytes
-from .sync import require_whole_warps
 
 _PIECES = np.arange(0, tensor_maps.SIZE, 16)
 _FIELDS: dict[str, tuple] = dict(LAYOUT.fields or ())
