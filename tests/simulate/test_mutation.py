@@ -1,4 +1,4 @@
-"""A seeded slice of `tools/mutate.py`: breaking the synchronisation of compiled kernels is noticed."""
+"""A slice of `tools/mutate.py`: breaking the synchronisation of compiled kernels is noticed."""
 
 import re
 import subprocess
@@ -11,25 +11,27 @@ pytest.importorskip("torch")
 TOOL = Path(__file__).parents[2] / "tools" / "mutate.py"
 
 
-def test_each_kind_of_mutant_is_reported():
-    """The bar is below the whole run's, as one needless barrier in so few would move the share by several points."""
-    cases = ["-k", "loops/distance_two", "loops/descriptor_two_stores", "loops/load_under_if"]
-    command = [
-        sys.executable,
-        TOOL,
-        *cases,
-        "--variants",
-        "sm_90-plain",
-        "sm_90",
-        "--share",
-        "0.8",
-        "--seed",
-        "0",
-        "--show",
-    ]
+def mutate(variant, *cases):
+    command = [sys.executable, TOOL, "--show", "--variants", variant, "-k", *cases]
     done = subprocess.run(command, capture_output=True, text=True, timeout=250)
+    assert "caught" in done.stdout, done.stderr
+    return done
 
-    assert (score := re.search(r"caught (\d+) of (\d+)", done.stdout)), done.stderr
-    assert int(score[1]) >= 0.75 * int(score[2]), done.stdout
-    for kind in "delete bar", "delete fence", "delete mbarrier", "delete wgmma", "loosen cp.async", "shrink ring":
-        assert re.search(rf"^{kind}\S* +[1-9]", done.stdout, re.MULTILINE), f"{kind}\n{done.stdout}"
+
+def test_every_mutant_of_some_specialised_kernels_is_reported():
+    """Some only in harder launches: `short_trips` has a barrier for an output that overlaps its bounds, and the ring
+    that `odd_steps` stores from goes round only if a block runs several programs."""
+    done = mutate("sm_90", "loops/distance_two", "loops/odd_steps", "loops/short_trips", "loops/descriptor_two_stores")
+
+    assert re.search(r"^all +\d+ +0 +0 ", done.stdout, re.MULTILINE), done.stdout
+    assert done.returncode == 0
+    kinds = "bar.sync", "bar.warp.sync", "fence.proxy.async", "mbarrier.try_wait", "wgmma.fence", "cp.async.wait_all"
+    for kind in *(f"delete {name}" for name in kinds), "loosen wgmma.wait_group", "shrink ring":
+        assert re.search(rf"^{kind} +[1-9]", done.stdout, re.MULTILINE), f"{kind}\n{done.stdout}"
+
+
+def test_a_survivor_is_explained_and_fails_a_run_that_is_short_of_the_goal():
+    done = mutate("sm_80", "loops/update_in_place")
+
+    assert re.search(r"1: It orders global accesses .*\n.*update_in_place.*delete bar.sync", done.stdout), done.stdout
+    assert done.returncode == 1
