@@ -77,7 +77,7 @@ def test_annotated_scalars_are_packed_as_their_type(gpu, x):
     typed[(1,)](x, 3, 1.5, 1e9, 0.1, 1, 1e300)  # so that the next is warm
     with pytest.raises(LaunchError, match="typed: an argument does not fit"):
         typed[(1,)](x, 301, 1.5, 1.0, 0.1, 1, 1.0)
-    assert len(gpu.launches) == 1
+    assert len(gpu.launches) == 2
 
 
 @pytest.mark.parametrize("grid", [(), (1, 1, 1, 1), 4, (1.5,), (-1,), (1, 65536), (2**32,), None])
