@@ -68,6 +68,10 @@ def _promised(axis: Axis, stated: int, promise: ir.Promise) -> Axis:
     return axis._replace(run=max(axis.run, amount))
 
 
+def _is_unsigned(value: Value) -> bool:
+    return not value.dtype.is_signed
+
+
 def _unit(dtype: ir.DType) -> int:
     return dtype.pointee.itemsize if dtype.pointee else 1
 
@@ -75,7 +79,7 @@ def _unit(dtype: ir.DType) -> int:
 class Alignment:
     """Division truncates, so it treats a negative run unevenly: `is_natural` must vouch for a dividend."""
 
-    def __init__(self, kernel: Kernel, is_natural: Callable[[Value], bool]) -> None:
+    def __init__(self, kernel: Kernel, is_natural: Callable[[Value], bool] = _is_unsigned) -> None:
         self._is_natural = is_natural
         self._facts: dict[Value, Facts] = {}
         self._promises: dict[Value, list[ir.Promise]] = defaultdict(list)

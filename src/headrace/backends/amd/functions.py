@@ -219,14 +219,8 @@ _INSTRUCTIONS = {"fmod": "rem", "fdivide": "div", "abs": "abs", "llabs": "abs", 
 _INSTRUCTIONS |= {"mulhi": "mulhi_signed", "mul64hi": "mulhi_signed", "fdiv_rn": "div_rn", "ddiv_rn": "div_rn"}
 _INSTRUCTIONS |= {f"{size}{op}_rn": op for size in "fd" for op in ("add", "sub", "mul")}
 _CLASSES = {"isnan": 0x3, "isnand": 0x3, "isinf": 0x204, "isinfd": 0x204, "finite": 0x1F8, "isfinited": 0x1F8}
-_SAME_BITS = (
-    "int_as_float",
-    "uint_as_float",
-    "float_as_int",
-    "float_as_uint",
-    "longlong_as_double",
-    "double_as_longlong",
-)
+_ALIKE = ("int", "float"), ("uint", "float"), ("longlong", "double")
+_SAME_BITS = tuple(name for a, b in _ALIKE for name in (f"{a}_as_{b}", f"{b}_as_{a}"))
 
 
 @RULES.rule(Extern)

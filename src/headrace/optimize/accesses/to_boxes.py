@@ -61,9 +61,8 @@ def infer_boxes(kernel: Kernel, alignment: Alignment, guards: Guards, remarks: R
             continue
         revisits = not all(finder.moves_on(box, loop) for loop in uses.enclosing(access) if not isinstance(loop, ir.If))
         _replace(access, box, revisits, finder.affine, edits)
-        remarks.done(
-            access.location, "bulk copy", f"its pointers are a box of rank {len(box.axes)} in `{box.root.name}`"
-        )
+        found = f"its pointers are a box of rank {len(box.axes)} in `{box.root.name}`"
+        remarks.done(access.location, "bulk copy", found)
     edits.apply()
 
 

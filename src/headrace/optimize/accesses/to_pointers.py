@@ -12,50 +12,57 @@ from headrace.targets import Target
 
 
 def boxes_to_pointers(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
-    launch = LaunchExpressions(kernel)
-    alignment = Alignment(kernel, lambda value: not value.dtype.is_signed) if kernel.find(ir.StoreBox) else None
+    engine = _Engine(kernel, target, guards)
 
-    def has_whole_rows(store: ir.StoreBox) -> bool | None:
+    def rule(b: Builder, op: Op) -> Sequence[Value] | None:
+        if not isinstance(op, ir.LoadBox | ir.StoreBox):
+            return None
+        if reason := engine.obstacle(op):
+            remarks.missed(op.location, "bulk copy", reason)
+            return _by_pointers(b, op)
+        if isinstance(op, ir.LoadBox) or engine.has_whole_rows(op):
+            return None
+        whole = b.compare("eq", b.binary("and", op.extents[-1], 16 // op.value.dtype.itemsize - 1), 0)
+        return b.branch(whole, lambda: b.add(op).results, lambda: _by_pointers(b, op))
+
+    ir.rewrite(kernel.body, rule)
+
+
+class _Engine:
+    """What the bulk copy engine can be trusted with."""
+
+    def __init__(self, kernel: Kernel, target: Target, guards: Guards) -> None:
+        self.target, self.guards, self.launch = target, guards, LaunchExpressions(kernel)
+        self.alignment = Alignment(kernel) if kernel.find(ir.StoreBox) else None
+
+    def has_whole_rows(self, store: ir.StoreBox) -> bool | None:
         """The engine clips a row only to the next 16 bytes. None if only the running kernel can tell."""
         extent, unit = store.extents[-1], 16 // store.value.dtype.itemsize
         is_stride = any(isinstance(stride.op, ir.Cast) and stride.op.source is extent for stride in store.strides[:-1])
-        if is_stride or (alignment and alignment[extent][0].multiple >= unit):
+        if is_stride or (self.alignment and self.alignment[extent][0].multiple >= unit):
             return True
         if ir.constant_of(extent) is not None:
             return False
-        expression = launch.exact(extent) if guards.checked else None
-        return guards.assume(Within(("rem", "i32", expression, ("constant", unit)), 0, 0)) if expression else None
+        expression = self.launch.exact(extent) if self.guards.checked else None
+        return self.guards.assume(Within(("rem", "i32", expression, ("constant", unit)), 0, 0)) if expression else None
 
-    def obstacle(box: ir.BoxAccess) -> str | None:
-        if not target.bulk_copies:
-            return f"{target.name} has no bulk copy engine"
-        if box.rows is not None and not target.row_copies:
-            return f"the copy engine of {target.name} cannot gather or scatter rows"
+    def obstacle(self, box: ir.BoxAccess) -> str | None:
+        if not self.target.bulk_copies:
+            return f"{self.target.name} has no bulk copy engine"
+        if box.rows is not None and not self.target.row_copies:
+            return f"the copy engine of {self.target.name} cannot gather or scatter rows"
         if box.rows is not None:
             tile = box.value if isinstance(box, ir.StoreBox) else box.result
             if tile.shape[0] < 4 or tile.shape[1] * tile.dtype.itemsize < 32 or getattr(box, "reduce", None):
                 return "the copy engine gathers and scatters four rows at a time, of 32 bytes or more, and only copies"
         if isinstance(box, ir.StoreBox) and box.reduce and not _engine_reduces(box.reduce, box.value.dtype):
             return f"the copy engine cannot {box.reduce} {box.value.dtype}"
-        on_host = all(launch.exact(value) for value in (box.base, *box.extents, *box.strides))
-        if on_host and Addressable() in guards.refused:
+        on_host = all(self.launch.exact(value) for value in (box.base, *box.extents, *box.strides))
+        if on_host and Addressable() in self.guards.refused:
             return "an extent or a stride is not positive, or is too large, in this launch"
-        if isinstance(box, ir.StoreBox) and has_whole_rows(box) is False:
+        if isinstance(box, ir.StoreBox) and self.has_whole_rows(box) is False:
             return "its rows are not a multiple of 16 bytes long, and the copy engine would write past their ends"
         return None
-
-    def rule(b: Builder, op: Op) -> Sequence[Value] | None:
-        if not isinstance(op, ir.LoadBox | ir.StoreBox):
-            return None
-        if reason := obstacle(op):
-            remarks.missed(op.location, "bulk copy", reason)
-            return _by_pointers(b, op)
-        if isinstance(op, ir.LoadBox) or has_whole_rows(op):
-            return None
-        whole = b.compare("eq", b.binary("and", op.extents[-1], 16 // op.value.dtype.itemsize - 1), 0)
-        return b.branch(whole, lambda: b.add(op).results, lambda: _by_pointers(b, op))
-
-    ir.rewrite(kernel.body, rule)
 
 
 def _by_pointers(b: Builder, op: ir.LoadBox | ir.StoreBox) -> Sequence[Value]:

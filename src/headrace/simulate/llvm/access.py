@@ -134,9 +134,11 @@ def _load(d: Decoder, opcode: str, tokens: Tokens) -> Value:
 def _store(d: Decoder, opcode: str, tokens: Tokens) -> None:
     flags, value, _ = tokens.flags(), d.typed(tokens), tokens.take()
     place, piece, how = _Place(d, d.typed(tokens)), _piece(value.type, tokens), Access.WRITE | _ordering(tokens, flags)
-    d.emit(
-        lambda block, lanes: place.store(block, lanes, rows_of(block, value.registers), piece, _released(block, how))
-    )
+
+    def run(block: Block, lanes: Lanes) -> None:
+        place.store(block, lanes, rows_of(block, value.registers), piece, _released(block, how))
+
+    d.emit(run)
 
 
 @decodes(INTRINSICS, "amdgcn.make.buffer.rsrc")
@@ -197,10 +199,8 @@ def _copy(d: Decoder, name: str, type: Type, source: Value, target: Value, width
         data, waves = lanes.pick(place.load(block, lanes, size, size)), shape.lanes(lanes.ballot != 0)
         first = shape.warp * shape.warp_size + lanes.by_warp.argmax(axis=1)[shape.warp]
         at = lanes.pick(block.registers[start].view(np.int32)[first] + shape.lane * size)
-        offsets, party = (
-            shared.locate(lanes.threads, at, size, writing=True),
-            block.party(lanes.threads, counters.family),
-        )
+        offsets = shared.locate(lanes.threads, at, size, writing=True)
+        party = block.party(lanes.threads, counters.family)
         if shared.shadow:  # a wave's copies land in order, so one may overwrite another
             clocks = party.clocks.copy()
             clocks[block.rows(lanes), counters.family.first + lanes.warps] = party.tick

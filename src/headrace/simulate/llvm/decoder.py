@@ -149,10 +149,8 @@ class Decoder:
             return Value(type, [register for part in parts for register in part.registers])
         if token in ("splat", "getelementptr", *_CONSTANT_CASTS):
             return self._constant_expression(token, tokens, type)
-        number, parts_count = _WORDS.get(token), type.count * max(type.bits // 64, 1)
-        return Value(
-            type, [self.constant(_literal(token, type) if number is None else number, min(type.bits, 64))] * parts_count
-        )
+        part = self.constant(_WORDS[token] if token in _WORDS else _literal(token, type), min(type.bits, 64))
+        return Value(type, [part] * type.count * max(type.bits // 64, 1))
 
     # Decoding.
 

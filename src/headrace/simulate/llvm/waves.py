@@ -33,9 +33,8 @@ def _thread(d: Decoder, name: str, type: Type) -> Value:
 
 @decodes(INTRINSICS, *(f"amdgcn.workgroup.id.{axis}" for axis in "xyz"))
 def _program(d: Decoder, name: str, type: Type) -> Value:
-    return _asked(
-        d, type, lambda block, lanes: np.full(block.shape.size, block.index["xyz".index(name[-1])], np.uint32)
-    )
+    axis = "xyz".index(name[-1])
+    return _asked(d, type, lambda block, lanes: np.full(block.shape.size, block.index[axis], np.uint32))
 
 
 @decodes(INTRINSICS, "amdgcn.implicitarg.ptr")
@@ -112,9 +111,8 @@ def _dpp(d: Decoder, name: str, type: Type, old: Value, value: Value, *controls:
     control, rows, banks, zero_fill = map(d.immediate, controls)
     sources, enabled = _dpp_sources(control), rows >> (_LANE >> 4) & banks >> (_LANE >> 2 & 3) & 1 != 0
     missing = Value(type, [d.constant(0, type.bits)]) if zero_fill else old
-    return _chosen(
-        d, enabled, _chosen(d, sources >= 0, _exchange(d, value, lambda block, lanes: sources), missing), old
-    )
+    moved = _chosen(d, sources >= 0, _exchange(d, value, lambda block, lanes: sources), missing)
+    return _chosen(d, enabled, moved, old)
 
 
 @decodes(INTRINSICS, "amdgcn.permlane16.swap", "amdgcn.permlane32.swap")

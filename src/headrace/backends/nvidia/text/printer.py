@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
 from headrace.backends.names import identifier, quoted
 from headrace.backends.nvidia.text.registers import PREFIXES, Registers, is_asynchronous
 from headrace.backends.nvidia.text.spelling import spell
+from headrace.backends.nvidia.text.statements import Statements
 from headrace.ir import Location, dtype_named
 from headrace.ir.plan import LaunchPlan
 from headrace.targets import Options, Target
@@ -16,14 +16,6 @@ from headrace.thread import Branch, Code, Instr, Loop, Operand, Reg
 
 _RESERVED = r"|[_0-9].?|\d.*|smem|scratch|(param|map|grid)_\d+|vprintf|__assertfail|__nv_.*|WARP_SZ"
 _DRAIN = "wgmma.wait_group.sync.aligned 0;"
-_FENCES = {None: "", "shared": "fence.proxy.async.shared::cta;\n\t", "global": "fence.proxy.async;\n\t"}
-_SCRATCH = """{{
-\t.reg .b32 t<6>;
-\t.reg .b64 block, base;
-\tmov.u32 t0, %ctaid.z; mov.u32 t1, %nctaid.y; mov.u32 t2, %ctaid.y; mov.u32 t3, %nctaid.x; mov.u32 t4, %ctaid.x;
-\tmad.lo.u32 t5, t0, t1, t2; cvt.u64.u32 block, t4; mad.wide.u32 block, t5, t3, block;
-\tld.param.u64 base, [scratch]; mad.lo.u64 {0}, block, {1}, base;
-\t}}"""
 
 
 def entry_name(name: str) -> str:
@@ -60,14 +52,9 @@ def print_module(code: Code, plan: LaunchPlan, target: Target, options: Options,
     return "\n".join(lines) + "\n"
 
 
-@lru_cache(maxsize=4096)
-def _template(text: str) -> str:
-    return re.sub(r"\$(\d+)", r"{\1}", text.replace("{", "{{").replace("}", "}}"))
-
-
 class _Printer:
     def __init__(self, top: Code, plan: LaunchPlan, target: Target, options: Options) -> None:
-        self.plan, self.target, self.options = plan, target, options
+        self.target, self.options, self.statements = target, options, Statements(plan)
         self.registers = Registers(top)
         self.name = self.registers.name
         self.lines: list[str] = []
@@ -148,60 +135,13 @@ class _Printer:
         if instr.tied:
             self.move(instr.results[: instr.tied], instr.args)
         guard = "" if instr.when is None else f"@{self.name(instr.when)} "
-        self.lines.append(f"\t{guard}{self.statement(instr)}")
-
-    def statement(self, instr: Instr) -> str:
-        if instr.op not in _STRUCTURAL:
-            return spell(instr, self.name, self.target, self.options.enable_fp_fusion)
-        results, args = [self.name(reg) for reg in instr.results], [self.text(arg) for arg in instr.args[instr.tied :]]
-        detail, bits = instr.detail, instr.dtype.bits if instr.dtype else 0
-        match instr.op:
-            case "asm":
-                self.in_flight = _in_flight_after(instr, self.in_flight)
-                return _template(detail).format(*results, *args)
-            case "thread_id":
-                return f"mov.u32 {results[0]}, %tid.x;"
-            case "block_id" | "num_blocks":
-                return f"mov.u32 {results[0]}, %{'n' * (instr.op == 'num_blocks')}ctaid.x;"
-            case "num_programs" if self.plan.resident:
-                return f"ld.param.b32 {results[0]}, [grid_{detail}];"
-            case "program_id" | "num_programs":
-                register = "clusterid" if self.plan.cluster > 1 else "ctaid"
-                return f"mov.u32 {results[0]}, %{'n' * (instr.op == 'num_programs')}{register}.{'xyz'[detail]};"
-            case "param":
-                return f"ld.param.b{instr.results[0].bits} {results[0]}, [param_{detail}];"
-            case "tensor_map":
-                return f"cvta.param.u64 {results[0]}, map_{detail};"
-            case "scratch":
-                return _SCRATCH.format(results[0], self.plan.scratch_bytes)
-            case "region":
-                return f"mov.u32 {results[0]}, smem;\n\tadd.u32 {results[0]}, {results[0]}, {detail.start};"
-            case "load_shared":
-                return f"ld.shared{_vector(results, bits)}, [{args[0]}+{detail}];"
-            case "store_shared":
-                suffix, values = _vector(args[1:], bits).split(" ", 1)
-                return f"st.shared{suffix} [{args[0]}+{detail}], {values};"
-            case "add_shared":
-                return f"red.shared.add.u32 [{args[0]}+{detail}], {args[1]};"
-            case "cluster_barrier":
-                return f"{_FENCES[detail]}barrier.cluster.arrive.aligned;\n\tbarrier.cluster.wait.aligned;"
-            case "warp_barrier":
-                return "bar.warp.sync 0xffffffff;"
-            case "barrier":
-                return f"{_FENCES[detail]}bar.sync {self.team};"
-        mode = "bfly" if instr.op == "shuffle_xor" else "idx"
-        return f"shfl.sync.{mode}.b32 {results[0]}, {args[0]}, {args[1]}, 31, 0xffffffff;"
-
-
-_STRUCTURAL = {
-    *("asm", "thread_id", "program_id", "num_programs", "param", "tensor_map", "scratch", "region"),
-    *("load_shared", "store_shared", "add_shared", "block_id", "num_blocks", "barrier", "shuffle", "shuffle_xor"),
-    *("cluster_barrier", "warp_barrier"),
-}
-
-
-def _vector(names: Sequence[str], bits: int) -> str:
-    return f".v{len(names)}.b{bits} {{{', '.join(names)}}}" if len(names) > 1 else f".b{bits} {names[0]}"
+        self.in_flight = _in_flight_after(instr, self.in_flight)
+        if instr.op in self.statements:
+            operands = [self.text(operand) for operand in (*instr.results, *instr.args[instr.tied :])]
+            statement = self.statements.spell(instr, operands, self.team)
+        else:
+            statement = spell(instr, self.name, self.target, self.options.enable_fp_fusion)
+        self.lines.append(f"\t{guard}{statement}")
 
 
 def _in_flight_after(instr: Instr, before: bool) -> bool:
