@@ -401,11 +401,11 @@ def test_a_check_can_be_turned_off(check, name):
 
 
 def test_a_report_quotes_the_source_of_both_sides(tmp_path):
-    source = tmp_path / "user.py"
+    source = tmp_path / "usér.py"
     source.write_text("helper(x)\nstash(x)\ny = fetch()\n")
     body = "\n.loc 1 1 0\n.loc 1 2 4, function_name f, inlined_at 1 1 0\n WRITE\n.loc 1 3 0\n READ"
     job = Case(RaceError, "", body).job(corrected=False)
-    job.ptx += f'.file 1 "{source}"\n'
+    job.ptx += f'.file 1 "{source}"\n'.replace("é", r"\303\251")
     with pytest.raises(RaceError) as caught:
         run_in_simulator(job)
 

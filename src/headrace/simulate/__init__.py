@@ -1,6 +1,7 @@
 """Runs PTX on the CPU, and checks it for the faults that hardware lets through by luck.
 
 `engine` knows threads, memory and happens-before; `ptx` knows the instruction set. Nothing here knows the compiler.
+Users may rely on the errors. The other names run PTX directly, for the runtime and for tests, and may change.
 """
 
 from .checks import Checks

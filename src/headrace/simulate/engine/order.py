@@ -54,6 +54,10 @@ class Party:
     span: int = 1
     """For a read: how many members, from that one on, each make all of it."""
 
+    def name(self, chosen: np.ndarray) -> str:
+        """Of the member that makes the first of the chosen accesses."""
+        return self.family.name(np.broadcast_to(self.members, chosen.shape)[chosen][0])
+
 
 class Order:
     """The clocks of one cluster of blocks, with a row for each cohort."""

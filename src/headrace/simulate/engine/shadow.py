@@ -12,10 +12,10 @@ import numpy as np
 
 from ..checks import Checks
 from ..errors import MissingFenceError, RaceError, SimulationError, UninitializedError
+from .lane_races import LaneHistory
 from .order import Family, Order, Party
 
 _WIDEST_CELL = 16
-_SEVERAL = -1  # in place of a thread: a whole warp, or an engine
 History = dict[Family, np.ndarray]  # ticks, by cell and by member of the family
 
 
@@ -31,13 +31,11 @@ class Shadow:
     """Checks each access against the earlier ones, and records it. Offsets count from the start of shared memory."""
 
     def __init__(self, size: int, order: Order, checks: Checks, warp_size: int) -> None:
-        self._order, self._warp_size = order, warp_size
-        self._checks = checks
+        self._order, self._checks = order, checks
         self.cell_size = _WIDEST_CELL
         self._written_at = np.zeros(-(-size // _WIDEST_CELL), np.int32)
         self._writer = np.zeros(len(self._written_at), np.int32)
-        self._writing_thread = np.full(len(self._written_at), _SEVERAL, np.int16)
-        self._reading_thread = self._writing_thread.copy()  # the last to read
+        self._lanes = LaneHistory(len(self._written_at), _WIDEST_CELL, order, warp_size)
         self._reads: History = {}
         self._atomics: History = {}
         # Warps that hold copies of one value may all store it. A reader need only come after one of them.
@@ -49,9 +47,8 @@ class Shadow:
         if self._checks.races:
             self._check_history(party, cells, "reads", self._atomics, "volatile or atomic access")
             if party.threads is not None:
-                written_at = self._written_at.take(cells)
-                self._check_within_warp(party, cells, "reads", "write", self._writing_thread, written_at)
-        self._reading_thread[cells] = _SEVERAL if party.threads is None else party.threads
+                self._lanes.check(party, cells, "write", self._written_at.take(cells))
+        self._lanes.note_read(party, cells)
         self._record(self._reads, party, cells)
 
     def update(self, party: Party, offsets: np.ndarray, size: int, initializes: bool = False) -> None:
@@ -82,8 +79,10 @@ class Shadow:
             self._check_history(party, cells, "writes", self._reads, "read", repeats)
             self._check_history(party, cells, "writes", self._atomics, "volatile or atomic access", repeats)
             if party.threads is not None and unchanged is not None:
-                self._check_overwrite_within_warp(party, cells, unchanged)
-        self._note_writing_threads(party, cells)
+                self._lanes.check(party, cells, "write", self._written_at.take(cells), unchanged)
+                if party.family in self._reads:
+                    self._lanes.check(party, cells, "read", self._reads[party.family][cells, party.members], unchanged)
+        self._lanes.note_write(party, cells)
         if self._checks.fences and party.family.async_proxy:
             self._check_fenced(party, cells, "writes")
             self._check_history(party, cells, "writes", self._reads, "read", fenced=True)
@@ -99,8 +98,7 @@ class Shadow:
             parts, self.cell_size = self.cell_size // size, size
             self._written_at = self._written_at.repeat(parts)
             self._writer = self._writer.repeat(parts)
-            self._writing_thread = self._writing_thread.repeat(parts)
-            self._reading_thread = self._reading_thread.repeat(parts)
+            self._lanes.split(parts)
             for history in (self._reads, self._atomics, self._equal_writes):
                 history.update({family: ticks.repeat(parts, axis=0) for family, ticks in history.items()})
         first = (offsets >> (self.cell_size.bit_length() - 1))[:, None]
@@ -146,45 +144,6 @@ class Shadow:
         unfenced &= self._order.needs_proxy_fence.take(writer)
         if unfenced.any():
             self._fail_after_write(MissingFenceError, party, cells, unfenced, verb)
-
-    def _note_writing_threads(self, party: Party, cells: np.ndarray) -> None:
-        self._writing_thread[cells] = _SEVERAL if party.threads is None else party.threads
-        if party.threads is not None and (shared := self._writing_thread.take(cells) != party.threads).any():
-            self._writing_thread[cells[shared]] = _SEVERAL
-
-    def _check_overwrite_within_warp(self, party: Party, cells: np.ndarray, unchanged: np.ndarray) -> None:
-        earlier = [("write", self._writing_thread, self._written_at.take(cells))]
-        if party.family in self._reads:
-            earlier.append(("read", self._reading_thread, self._reads[party.family][cells, party.members]))
-        for noun, threads, ticks in earlier:
-            self._check_within_warp(party, cells, "writes", noun, threads, ticks, unchanged)
-
-    def _check_within_warp(
-        self,
-        party: Party,
-        cells: np.ndarray,
-        verb: str,
-        noun: str,
-        threads: np.ndarray,
-        ticks: np.ndarray,
-        unchanged: np.ndarray | None = None,
-    ) -> None:
-        """The clocks know only cohorts. This finds an access by another thread since the cohort was last together."""
-        recent = ticks > self._order.converged_at.take(party.rows)
-        if not recent.any():
-            return
-        other = threads.take(cells)
-        racing = recent & (other != party.threads) & (other // self._warp_size == party.rows // self._order.per_warp)
-        racing &= (other % self._warp_size > 0) & (party.rows % self._order.per_warp > 0)
-        if unchanged is not None:
-            racing &= ~unchanged.reshape(*cells.shape, -1).all(axis=2)
-        if racing.any():
-            who, where = self._culprit(party, cells, racing)
-            lane = other[racing][0] % self._warp_size
-            raise RaceError(
-                f"{who} {verb} {where} after a {noun} by its own lane {lane}, with no warp barrier between the two",
-                (f"the {noun} by lane {lane}", self._order.site_at(ticks[racing][0])),
-            )
 
     def _check_history(
         self,
@@ -237,9 +196,7 @@ class Shadow:
 
     def _culprit(self, party: Party, cells: np.ndarray, bad: np.ndarray) -> tuple[str, str]:
         """The agent and the place of the first bad access, in words."""
-        cell = int(cells[bad][0])
-        member = np.broadcast_to(party.members, cells.shape)[bad][0]
-        return party.family.name(member), f"shared memory at offset {cell * self.cell_size}"
+        return party.name(bad), f"shared memory at offset {cells[bad][0] * self.cell_size}"
 
 
 def _known(party: Party, entries: np.ndarray) -> np.ndarray:

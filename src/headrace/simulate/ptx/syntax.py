@@ -30,8 +30,8 @@ _ITEM = re.compile(
       | (?P<open>\{{)
       | (?P<close>\}})
       | (?P<file>\.file\b[^\n]*+)
-      | (?P<target>\.target\s++\w++(?:\s*+,\s*+\w++)*+)
-      | (?P<ignored>\.version\s++[\d.]++|\.address_size\s++64|\.section\b[^{{]*+\{{[^}}]*+\}}|\.pragma\b[^;]*+;)
+      | (?P<ignored>\.target\s++\w++(?:\s*+,\s*+\w++)*+
+          |\.version\s++[\d.]++|\.address_size\s++64|\.section\b[^{{]*+\{{[^}}]*+\}}|\.pragma\b[^;]*+;)
       | (?P<function>(?:\.(?:visible|extern|weak)\s++)*+\.(?:entry|func)\b[^{{;]*+[{{;])
       | (?P<declaration>\.[^;]*+;)
       | (?P<end>\Z)
@@ -129,7 +129,6 @@ class Function:
 
 @dataclass(slots=True)
 class Module:
-    target: str = ""
     functions: dict[str, Function] = field(default_factory=dict)
     variables: list[Declaration] = field(default_factory=list)
     files: dict[int, str] = field(default_factory=dict)
@@ -181,6 +180,12 @@ def _evaluate(node: ast.AST) -> int:
         case ast.BinOp(left, op, right):
             return _OPERATORS[type(op)](_evaluate(left), _evaluate(right))
     raise ValueError
+
+
+def _unescaped(text: str) -> str:
+    """The inside of a string, where a backslash comes before a character or the octal code of a byte."""
+    data = re.sub(rb"\\(?:([0-3][0-7]{2})|(.))", lambda m: m[2] or bytes([int(m[1], 8)]), text.encode(errors="replace"))
+    return data.decode(errors="replace")
 
 
 class _Parser:
@@ -236,13 +241,10 @@ class _Parser:
     def _on_unknown(self, _: str) -> None:
         raise Malformed("expected a directive, a label, or an instruction that ends in a semicolon")
 
-    def _on_target(self, text: str) -> None:
-        self._module.target = re.split(r"[\s,]+", text)[1]
-
     def _on_file(self, text: str) -> None:
         if not (match := _FILE.match(text)):
             raise Malformed("expected a number and a quoted path after .file")
-        self._module.files[int(match[1])] = re.sub(r"\\(.)", r"\1", match[2])
+        self._module.files[int(match[1])] = _unescaped(match[2])
 
     def _on_loc(self, text: str) -> None:
         if not (match := _LOC.match(text)):

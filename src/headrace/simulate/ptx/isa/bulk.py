@@ -258,10 +258,8 @@ def _store_asynchronously(instruction: Instruction) -> Run:
     def run(block: Block, lanes: Lanes) -> None:
         for part, (named, _) in lanes.split(barrier.addresses(block), block.shape.cohort):
             host, signal = barrier.shared_host(block, part, named)
-            addresses, data = (
-                part.pick(target.addresses(block)) + (signal - named),
-                gathered_bytes(block, part, sources, kind),
-            )
+            addresses = part.pick(target.addresses(block)) + (signal - named)
+            data = gathered_bytes(block, part, sources, kind)
             host.unit(Mbarriers).copy_in(block, int(part.threads[0]), signal, addresses, data, async_proxy=False)
 
     return run

@@ -48,12 +48,8 @@ def _call(instruction: Instruction) -> Run | None:
 
 
 def _inline(instruction: Instruction, function: Function, results: list[str], arguments: list[str]) -> None:
-    decoder, statement, inner, after = (
-        instruction.decoder,
-        instruction.statement,
-        instruction.decoder.new_scope(),
-        Jump(),
-    )
+    decoder, statement = instruction.decoder, instruction.statement
+    inner, after = decoder.new_scope(), Jump()
 
     def copy(target: int, source: int) -> None:
         def run(block: Block, lanes: Lanes) -> None:

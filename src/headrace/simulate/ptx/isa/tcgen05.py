@@ -213,9 +213,8 @@ def _multiply(instruction: Instruction) -> Run:
                     )
                 )
             # A product for each 16 rows is small enough that the BLAS library starts no threads.
-            sums = ((-left if product.negates else left).reshape(-1, 16, left.shape[1]) @ right.T).reshape(
-                len(left), -1
-            )
+            bands = (-left if product.negates else left).reshape(-1, 16, left.shape[1])
+            sums = (bands @ right.T).reshape(len(left), -1)
             patch = _matrix_patch(*sums.shape)
             before = operation.read(patch, address, as_factor=False) if operation.value(keep) else None
             operation.write(patch, address, _summed(sums, before, product.sum_type), is_sum=True)

@@ -79,7 +79,7 @@ def _allocate(instruction: Instruction) -> Run:
 
     def request(block: Block, lanes: Lanes, warp: int) -> Wait:
         columns = _agreed(block.registers[count].view(np.uint32), warp, "numbers of columns")
-        members = lanes.where(block.shape.warp == warp)
+        members = block.shape.whole_warp(warp)
         host, at = pointer.shared_host(block, members, pointer.of(block, 32 * warp))
 
         def ready() -> bool:
@@ -142,10 +142,8 @@ def _move(instruction: Instruction) -> Run:
     count = _SHAPES[shape][0] * int(instruction.choice(*(f"x{1 << i}" for i in range(8)))[1:])
     if count > 128:
         raise Malformed(f"{instruction.opcode} moves at most 128 registers, not {count}")
-    halves, texts = (
-        1 + instruction.flag("pack::16b" if loads else "unpack::16b"),
-        instruction.expect(2 + (shape == "16x32bx2")),
-    )
+    halves = 1 + instruction.flag("pack::16b" if loads else "unpack::16b")
+    texts = instruction.expect(2 + (shape == "16x32bx2"))
     data = instruction.targets(texts.pop(0), U32, count) if loads else instruction.sources(texts.pop(), U32, count)
     pointer = instruction.pointer(texts[0], "tensor")
     patch = _moved(shape, count, integer(texts[1]) if texts[1:] else 0, halves)

@@ -98,11 +98,8 @@ def _vote(instruction: Instruction) -> Run:
     mode = instruction.choice("all", "any", "uni", "ballot")
     kind = instruction.type("b32" if mode == "ballot" else "pred")
     result, text, mask = instruction.expect(3)
-    vote, members, target = (
-        instruction.source(text, PRED),
-        _members(instruction, mask),
-        instruction.target(result, kind),
-    )
+    vote, target = instruction.source(text, PRED), instruction.target(result, kind)
+    members = _members(instruction, mask)
 
     def run(block: Block, lanes: Lanes) -> None:
         voters = members(block, lanes)
@@ -142,11 +139,8 @@ def _reduce(instruction: Instruction) -> Run:
     operations |= {name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")}
     name, kind = instruction.choice(*operations), instruction.type("u32", "s32", "b32")
     result, text, mask = instruction.expect(3)
-    source, members, target = (
-        instruction.source(text, kind),
-        _members(instruction, mask),
-        instruction.target(result, kind),
-    )
+    source, target = instruction.source(text, kind), instruction.target(result, kind)
+    members = _members(instruction, mask)
 
     def run(block: Block, lanes: Lanes) -> None:
         values = block.registers[source].view(kind.dtype)
