@@ -60,6 +60,23 @@ def test_consumers_of_paired_blocks_take_turns_too():
     assert len(consumers(code)) == 2
 
 
+@triton.jit
+def tallied(a, b, c, counts, n):
+    acc = tl.zeros((64, 32), tl.float32)
+    for i in range(n):
+        acc = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), tl.load(b + i * 2048 + tile(64, 32)), acc)
+    before = tl.atomic_add(counts + tl.program_id(0), 1, sem="relaxed")
+    tl.atomic_add(c + tl.program_id(0) * 2048 + tile(64, 32), acc + before, sem="relaxed")
+
+
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("boxes", [False, True])
+def test_each_programs_atomics_happen_once(boxes):
+    arrays = whole(3, 64, 64), whole(3, 64, 32), np.zeros((7, 64, 32), np.float32), np.zeros(7, np.int32)
+
+    assert len(consumers(check(tallied, *arrays, 3, grid=(7,), **UNASKED | {"infer_boxes": boxes}))) == 2
+
+
 def large(**keywords):
     return compiled(matmul, *arguments(1, 5, 128, 128), M=128, N=128, **UNASKED | keywords)
 

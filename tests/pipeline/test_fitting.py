@@ -59,3 +59,14 @@ def test_rings_that_are_never_live_together_share_their_memory(chip):
 
     assert code.rings == [4, 4]
     assert code.plan.shared_bytes == 4 * 2048 * 4
+
+
+@triton.jit
+def flipped(x, out):
+    tl.store(out + tile(256, 256), tl.flip(tl.load(x + tile(256, 256)), 0))
+
+
+def test_a_cluster_that_nobody_asked_for_is_given_up_if_it_does_not_fit():
+    x = whole(256, 256, dtype="int32")
+
+    assert compiled(flipped, x, x, num_warps=16).plan.cluster == 1

@@ -68,7 +68,7 @@ def compile_kernel(
         except OutOfResources as error:
             if error.name == TENSOR_MEMORY:
                 budget = budget.tighter_in_tensor_memory()
-            elif tighter := budget.tighter(kernel, deepest, options.num_ctas):
+            elif tighter := budget.tighter(kernel, deepest, job.blocks):
                 budget = tighter
             else:
                 raise

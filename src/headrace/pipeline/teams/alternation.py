@@ -14,13 +14,14 @@ from collections.abc import Callable
 
 from headrace import ir
 from headrace.analysis import Guards, Uses
-from headrace.ir import Block, Builder, Effect, For, Kernel, Op, Remarks, Team, Value
+from headrace.ir import Block, Builder, For, Kernel, Op, Remarks, Team, Value
 from headrace.ir.plan import PROGRAMS, Within
 from headrace.pipeline.body import is_scheduled
 from headrace.pipeline.resources import cost_of, tile_bytes
 from headrace.pipeline.teams.crossings import WARPGROUP
 from headrace.pipeline.teams.occupancy import Footprint, blocks_that_fit
 from headrace.pipeline.teams.partitions import PRODUCER
+from headrace.pipeline.teams.split import placeholders
 from headrace.targets import Target
 
 STAGING_BYTES = 32768  # for each consumer's stores
@@ -58,7 +59,7 @@ def choose_alternation(
     if depth * trip_bytes < _SMALLEST_RING or not guards.assume(Within(PROGRAMS, _FEWEST_PROGRAMS, 1 << 62)):
         return False
     loop.num_stages = depth
-    how = f"two consumers take programs in turn from one ring of depth {depth}, so that epilogues run under dots"
+    how = f"a second team of {warps} warps computes every other program, and both read one ring of depth {depth}"
     remarks.done(loop.location, "alternation", how)
     return True
 
@@ -106,12 +107,12 @@ def _hold_turn(program: Block, take: ir.WaitSignal, give: ir.Arrive) -> None:
 def _only_counting(program: Block) -> Block:
     """A copy that steps the same counters and does nothing else, once its dead code is removed."""
 
-    def rule(b: Builder, op: Op) -> tuple[()] | None:
+    def rule(b: Builder, op: Op) -> list[Value] | None:
         if isinstance(op, For):
             op.partitions = None
         if isinstance(op, ir.Release):
             b.add(ir.Advance(op.counter, op.when))
-        return () if op.effects & ~Effect.READS and not op.results and not op.regions else None
+        return None if isinstance(op, ir.Advance) or not op.effects else placeholders(b, op)
 
     copy = program.clone({})
     ir.rewrite(copy, rule)

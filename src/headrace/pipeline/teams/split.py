@@ -72,10 +72,10 @@ def _copy_for(team: int, body: Block, division: Division, received: dict[Value, 
         for op in block.ops:
             op.placement, op.partition = op.placement if original in staged else None, None
 
-    def rule(b: Builder, op: Op) -> list[Value] | None:
-        if owners[op] in (None, team):
-            return None
-        return [b.constant(0, v.dtype, v.shape) if isinstance(v.type, ir.Tile) else v for v in op.results]
-
-    ir.rewrite(copy, rule)
+    ir.rewrite(copy, lambda b, op: None if owners[op] in (None, team) else placeholders(b, op))
     return copy
+
+
+def placeholders(b: Builder, op: Op) -> list[Value]:
+    """What stands for the results of an op that is left out, until their users are found to be dead."""
+    return [b.constant(0, v.dtype, v.shape) if isinstance(v.type, ir.Tile) else v for v in op.results]
