@@ -5,7 +5,7 @@ import typing
 
 import numpy as np
 import pytest
-from compiling import assert_same, blank, interpreted, lift, mnemonics, tile, whole
+from compiling import assert_same, blank, check, interpreted, lift, mnemonics, tile, whole
 
 import headrace as triton
 import headrace.language as tl
@@ -149,3 +149,12 @@ def test_a_tile_that_moves_by_scalars_is_carried_as_one_scalar(by, tiles, n, str
     (loop,) = simplified(walking, *args, BY=by, also=[carry_offsets]).find(ir.For)
 
     assert sum(arg.is_tensor for arg in loop.carried) == tiles
+
+
+@triton.jit
+def through_a_narrow_float(out):
+    tl.store(out, tl.full((), 4.0, tl.float32).to(tl.float8e4b15).to(tl.float32))
+
+
+def test_a_constant_that_a_cast_saturates_is_not_folded_through_it():
+    check(through_a_narrow_float, blank(1))

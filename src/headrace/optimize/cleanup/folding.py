@@ -67,10 +67,10 @@ def _is_zero_bits(value: Value | None) -> bool:
 
 
 def _casts_exactly(number: float, cast: ir.Cast) -> bool:
-    """Whether the cast is known to round nothing. Every float type holds the integers up to four."""
+    """Whether the cast is known to round nothing. Every float type but one holds the integers up to four."""
     if not cast.source.dtype.is_float and not cast.dtype.is_float:
         return True
-    if not cast.dtype.is_float:
+    if not cast.dtype.is_float or ir.E4M3_BIAS15 in (cast.source.dtype, cast.dtype):
         return False
     return number in range(-4, 5) or (math.isinf(number) and min(cast.source.dtype.bits, cast.dtype.bits) > 8)
 
