@@ -167,7 +167,7 @@ def atomics(dtype, width, ordering="relaxed", scope="gpu"):
 
 
 @on_chips
-@pytest.mark.parametrize("dtype", INTEGERS + FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in INTEGERS + FLOATS if dtype.bits > 8], ids=str)
 @pytest.mark.parametrize("width", [1, 4])
 def test_every_atomic_with_negative_values_and_masks(engine, dtype, width):
     atomics(dtype, width).check(engine)
@@ -175,14 +175,14 @@ def test_every_atomic_with_negative_values_and_masks(engine, dtype, width):
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 def test_every_atomic_assembles(target):
-    for dtype in [ir.I8, ir.I16, ir.I32, ir.U64, *FLOATS]:
+    for dtype in [ir.I16, ir.I32, ir.U64, *FLOATS]:
         atomics(dtype, 1, "acq_rel", "cta").assemble(target)
         if dtype.bits <= 16 or dtype is ir.F32:
             atomics(dtype, 8 if dtype.is_float else 2, "release", "sys").assemble(target)
 
 
 @on_chips
-@pytest.mark.parametrize("dtype", [ir.I8, ir.I16, ir.BF16, ir.F32], ids=str)
+@pytest.mark.parametrize("dtype", [ir.I16, ir.BF16, ir.F32], ids=str)
 def test_contended_atomics_lose_no_update(engine, dtype):
     p = Program(2)
     pointers, _ = p.pointers(np.zeros(128), dtype)
@@ -267,7 +267,7 @@ def test_a_release_publishes_the_writes_of_all_threads(engine, monkeypatch):
     assert total.tolist() == [6 * (255 - i) + 15 for i in range(256)]
 
 
-def test_arithmetic_on_fp8_in_memory_is_refused():
+def test_an_atomic_on_a_byte_is_refused():
     with pytest.raises(ir.CompileError, match="no atomic add on fp8e4nv"):
         lone_add(ir.E4M3, 128).compile("sm_90")
 

@@ -11,9 +11,9 @@ from functools import partial
 
 from headrace.backends.amd.hints import labelled
 from headrace.backends.amd.intrinsics import Access, constant_data, type_of, vector_of
-from headrace.ir import Atomic, CompileError, Load, Store, integer
+from headrace.ir import Atomic, Load, Store, integer
 from headrace.lower.context import Lowering, Rules, in_order
-from headrace.lower.ops.accesses import finish_atomic, operands_of, orders, vector_groups, vector_width
+from headrace.lower.ops.accesses import begin_atomic, finish_atomic, operands_of, vector_groups, vector_width
 from headrace.thread import Kind, Operand
 
 RULES = Rules()
@@ -64,10 +64,8 @@ def store(cx: Lowering, op: Store) -> None:
 @RULES.rule(Atomic)
 def atomic(cx: Lowering, op: Atomic) -> None:
     """LLVM makes a loop of compare-and-swap for what the chip lacks."""
-    b, dtype, (release, acquire) = cx.b, op.value.dtype, orders(cx, op)
+    b, dtype, (release, acquire) = cx.b, op.value.dtype, begin_atomic(cx, op)
     computes = dtype.is_float and op.kind not in ("exchange", "cas")
-    if computes and dtype.is_fp8:
-        raise CompileError(f"there is no atomic {op.kind} on {dtype}", op.location, "accumulate in a wider type")
     width = min(vector_width(cx, op), 2) if computes and op.kind == "add" and dtype.bits == 16 else 1
     prefix = "f" if computes else "u" * (op.kind in ("min", "max") and not dtype.is_signed)
     element = type_of(dtype) if computes else f"i{dtype.bits}"

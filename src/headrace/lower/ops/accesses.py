@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from headrace.ir import Access, Atomic, Block, Effect, For, Op, Value, While, pointee_of
+from headrace.ir import Access, Atomic, Block, CompileError, Effect, For, Op, Value, While, pointee_of
 from headrace.layout import Spread, axis_bits, log2
 from headrace.lower.context import Lowering
 from headrace.lower.exchange.table import Table
@@ -31,8 +31,10 @@ def operands_of(cx: Lowering, op: Access, value: Value | None, default: int) -> 
     return cx[value] if value else [default] * len(cx[op.pointer])
 
 
-def orders(cx: Lowering, op: Atomic) -> tuple[bool, bool]:
+def begin_atomic(cx: Lowering, op: Atomic) -> tuple[bool, bool]:
     """Whether an atomic must release, and whether it must acquire."""
+    if op.value.dtype.bits < 16:
+        raise CompileError(f"there is no atomic {op.kind} on {op.value.dtype}", op.location, "use a wider type")
     earlier, later = _accesses_around(cx.kernel.body, op)
     return earlier and op.ordering in ("release", "acq_rel"), later and op.ordering in ("acquire", "acq_rel")
 

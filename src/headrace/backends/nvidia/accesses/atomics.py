@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 from headrace.backends.nvidia.accesses.memory import address_operand, vector_operand
 from headrace.backends.nvidia.text.spelling import type_name
-from headrace.ir import BF16, F16, F32, U8, U16, U32, U64, Atomic, CompileError, integer
+from headrace.ir import BF16, F16, F32, Atomic, integer
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.ops.accesses import finish_atomic, operands_of, orders, vector_groups, vector_width
+from headrace.lower.ops.accesses import begin_atomic, finish_atomic, operands_of, vector_groups, vector_width
 from headrace.thread import Operand, Reg
 
 RULES = Rules()
@@ -23,7 +23,7 @@ _ORDERINGS = {(False, False): "relaxed", (False, True): "acquire", (True, False)
 @RULES.rule(Atomic)
 def atomic(cx: Lowering, op: Atomic) -> None:
     b, layout, used = cx.b, cx.layout(op.pointer), cx.is_used(op.result)
-    release, acquire = orders(cx, op)
+    release, acquire = begin_atomic(cx, op)
     updater = _Updater(cx, op, reads=used or acquire)
     groups, writer = vector_groups(cx, op, updater.width), cx.is_writer(layout)
 
@@ -49,12 +49,10 @@ class _Updater:
         self.ordering = "relaxed"
         dtype, target = self.dtype, cx.target
         moves = op.kind in ("exchange", "cas")
-        if dtype.is_fp8 and not moves:
-            raise CompileError(f"there is no atomic {op.kind} on {dtype}", op.location, "accumulate in a wider type")
         if dtype.bits == 16 and op.kind == "add":
             self.is_native = dtype is F16 or (dtype is BF16 and target.bf16_arithmetic)
         else:
-            self.is_native = dtype.bits >= (16 if op.kind == "cas" else 32)
+            self.is_native = dtype.bits >= 32 or op.kind == "cas"
         if op.kind == "add" and dtype in (F16, BF16, F32) and target.vector_atomics:
             self.width = vector_width(cx, op)
         else:
@@ -67,7 +65,7 @@ class _Updater:
         expected = [self.cx[op.expected][group[0]]] if op.expected else []
         if not self.is_native:
             total = bits * len(group)
-            (old,) = b.branch(when, lambda: [self._retry(address, values, expected)], lambda: [0], [total], False)
+            (old,) = b.branch(when, lambda: [self._retry(address, values)], lambda: [0], [total], uniform=False)
             return b.repack([old], total, bits)
         if op.kind == "add" and dtype.is_float:
             word = max(bits, min(bits * len(group), 32))
@@ -109,34 +107,17 @@ class _Updater:
         text = f"atom.{text} {vector_operand(0, count)}, {place}, {sources};"
         return b.asm(text, [*tied, *args], [bits] * count, when=when, tied=len(tied))
 
-    def _retry(self, address: Operand, values: Sequence[Operand], expected: Sequence[Operand]) -> Operand:
-        """Compare and swap until it succeeds, and give the old bits. A lone byte is swapped with its neighbour."""
-        b, bits = self.b, self.dtype.bits
-        total = bits * len(values)
-        unit = U32 if total == 32 else U16
-        shift: Operand = 0
-        if total == 8:
-            shift = b.shl(b.and_(b.resize(address, U64, 16), 1, 16), 3, 16)
-            address = b.and_(address, (1 << 64) - 2, 64)
-
-        def own_part(word: Operand) -> Operand:
-            return b.resize(b.shr(word, shift, unit), unit, total)
+    def _retry(self, address: Operand, values: Sequence[Operand]) -> Operand:
+        """Compare and swap one or two 16-bit elements until that succeeds, and give their old bits."""
+        b, kind, bits = self.b, self.op.kind, 16 * len(values)
 
         def trip(carried: Sequence[Reg]) -> tuple[Sequence[Operand], Operand]:
             (seen,) = carried
-            olds = b.repack([own_part(seen)], total, bits)
-            (new,) = b.repack([self._new(*pair, expected) for pair in zip(olds, values, strict=True)], bits, total)
-            if total == 8:
-                new = b.xor(seen, b.shl(b.resize(b.xor(olds[0], new, 8), U8, 16), shift, 16), 16)
-            (found,) = self._instruction(f"cas.b{unit.bits}", address, [seen, new], unit.bits, 1)
-            return [found], b.compare("ne", unit, found, seen)
+            pairs = zip(b.repack([seen], bits, 16), values, strict=True)
+            new = values if kind == "exchange" else [b.binary(kind, self.dtype, *pair) for pair in pairs]
+            (found,) = self._instruction(f"cas.b{bits}", address, [seen, *b.repack(new, 16, bits)], bits, 1)
+            return [found], b.compare("ne", integer(bits, False), found, seen)
 
         base, place = address_operand(b, address, 1)
-        first = b.asm(f"ld.relaxed.{self.op.scope}.global.b{unit.bits} $0, {place};", [base], [unit.bits])
-        return own_part(b.loop(first, [unit.bits], trip)[0])
-
-    def _new(self, old: Operand, value: Operand, expected: Sequence[Operand]) -> Operand:
-        b, bits = self.b, self.dtype.bits
-        if self.op.kind == "cas":
-            return b.select(b.compare("eq", integer(bits, False), old, expected[0]), value, old, bits)
-        return value if self.op.kind == "exchange" else b.binary(self.op.kind, self.dtype, old, value)
+        first = b.asm(f"ld.relaxed.{self.op.scope}.global.b{bits} $0, {place};", [base], [bits])
+        return b.loop(first, [bits], trip)[0]
