@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 
 from headrace.targets.options import Options
 
+# ptxas refuses a warpgroup dot unless a thread *starts* with this many registers beside one instruction's sums.
+WARPGROUP_DOT_SPARE = 30
+
 
 @dataclass(frozen=True)
 class Target:

@@ -13,7 +13,7 @@ from headrace.ir import Kernel, Remarks, Team
 from headrace.ir.plan import PROGRAMS, Within
 from headrace.pipeline.resources import tile_bytes, tile_registers
 from headrace.pipeline.teams.partitions import PRODUCER
-from headrace.targets import Target
+from headrace.targets import WARPGROUP_DOT_SPARE, Target
 
 _GRAIN = 8  # registers are handed out in eights
 _MOST_RESIDENT = 3
@@ -51,11 +51,21 @@ def share_registers(kernel: Kernel, target: Target) -> Occupancy | None:
         worker = min(worker, entry)
         spare = entry * warps - worker * (warps - computing)
         own = min(spare // computing, 248) // _GRAIN * _GRAIN
-        if own >= needed:
+        if own >= needed and entry >= _entry_registers(kernel, consumers[0].warps, target):
             break
     for team in teams:
         team.registers = own if team in consumers else worker
     return Occupancy(warps, entry, resident)
+
+
+def _entry_registers(kernel: Kernel, warps: int, target: Target) -> int:
+    """With fewer to start with, a thread's dots would have to be cut into narrower instructions."""
+    sums = [
+        min(tile_registers([dot.result], warps * target.lanes), dot.result.shape[-1] // 2, 128)
+        for dot in kernel.find(ir.Dot)
+        if dot.unit == "warpgroup"
+    ]
+    return max(sums, default=0) + WARPGROUP_DOT_SPARE
 
 
 def _share_around_mmas(teams: list[Team], warps: int, target: Target) -> Occupancy:
@@ -122,6 +132,8 @@ def foresee_depth(
 
     depth = 1 + any(loop.independent for loop in kernel.find(ir.For))
     lone = warps == 4 and target.warpgroup_dots and all(uses.loop_depth(dot) <= depth for dot in kernel.find(ir.Dot))
+    paired_threads = 2 * 2 * warps * target.lanes  # two blocks, each with a producer
+    lone = lone and _entry_registers(kernel, warps, target) * paired_threads <= target.registers
     if lone and (choice := next(choices(2, deepest - 1), None)):
         if choice[0] == deepest:
             return choice
