@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from scaled_products import operand
 
-from headrace import simulate
 from headrace.simulate import Checks
 
 torch = pytest.importorskip("torch")
@@ -13,7 +12,7 @@ pytest.importorskip("triton.backends.nvidia.compiler")
 import triton  # noqa: E402
 import triton.language as tl  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
-from triton_on_simulator import triton_on_simulator, workloads_for_triton  # noqa: E402
+from triton_on_simulator import load_with_warp_barriers, triton_on_simulator, workloads_for_triton  # noqa: E402
 
 # Triton puts no proxy fence after a cp.async, nor before a copy into memory that held an mbarrier or an address.
 UNFENCED = {"fences": False}
@@ -23,7 +22,7 @@ def run(launch, *instructions, **checks):
     """Triton emits no tcgen05 fences. Each of `instructions` must be in the PTX."""
     texts = []
     with triton_on_simulator(
-        100, Checks(tensor_fences=False, **checks), lambda ptx: texts.append(ptx) or simulate.load(ptx)
+        100, Checks(tensor_fences=False, **checks), lambda ptx: texts.append(ptx) or load_with_warp_barriers(ptx)
     ):
         launch()
     for instruction in instructions:

@@ -240,6 +240,12 @@ CASES = {
         MisalignedError, "multiple of 128", "TILE «add.u32 %smem, %smem, 16;¦» STORE_BOX STORED"
     ),
     "map not acquired": Case(MissingFenceError, "acquire", "TILE STAGE_MAP PUBLISH «ACQUIRE» STORE_BOX STORED"),
+    "map published before its lanes agree": Case(
+        RaceError,
+        "warp barrier",
+        "TILE STAGE_MAP @%first tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%smem+4096], 1, 8;"
+        "«WARP» PUBLISH",
+    ),
     "map rewritten in use": Case(
         RaceError, "rewrites a tensor map", "TILE STAGE_MAP PUBLISH ACQUIRE STORE_BOX «STORED» PUBLISH STORED"
     ),

@@ -4,21 +4,21 @@ import hopper_gemm
 import pytest
 from ptx_launch import run_in_simulator
 
-from headrace.simulate import Checks, MissingFenceError
+from headrace.simulate import Checks, MissingFenceError, RaceError, load
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("triton.backends.nvidia.compiler")
-from triton_on_simulator import triton_on_simulator, workloads_for_triton  # noqa: E402
+from triton_on_simulator import load_with_warp_barriers, triton_on_simulator, workloads_for_triton  # noqa: E402
 
 EVERY_CHECK = {"global_races": True, "global_warp_races": True}
 
 
-def run(workload, arch, config=0, **checks):
+def run(workload, arch, config=0, loader=load_with_warp_barriers, **checks):
     torch.manual_seed(0)
     problem = workload.build("cpu", *workload.small)
     for output in problem.outputs:
         output.fill_(float("nan"))
-    with triton_on_simulator(arch, Checks(**checks)):
+    with triton_on_simulator(arch, Checks(**checks), loader):
         problem.run(**workload.configs[config])
     for output, reference in zip(problem.outputs, problem.reference(), strict=True):
         assert (output.float() - reference).norm() < workload.tolerance * reference.float().norm()
@@ -63,6 +63,11 @@ def test_specialised_warps_are_right_but_copy_over_an_old_mbarrier_with_no_fence
     run(workload, 90, 3, seed=seed, fences=False)
     with pytest.raises(MissingFenceError, match=r"(?s)bulk copy writes.*mbarrier\.init"):
         run(workload, 90, 3, seed=seed)
+
+
+def test_a_tensor_map_made_on_the_device_lacks_a_warp_barrier():
+    with pytest.raises(RaceError, match=r"(?s)warp barrier.*cp_fenceproxy.*tensormap\.replace"):
+        run(workloads_for_triton()["gemm/grouped"], 90, loader=load)
 
 
 @pytest.mark.parametrize("seed", [None, 2])

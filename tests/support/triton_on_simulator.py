@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import importlib
 import os
+import re
 import struct
 import sys
 import tempfile
@@ -91,6 +92,11 @@ def pack(kind, value):
     if kind == "map":
         return value
     return struct.pack("Q", value.data_ptr()) if kind.startswith("*") else struct.pack(FORMATS[kind], value)
+
+
+def load_with_warp_barriers(ptx):
+    """CUTLASS has the warp synchronise before it publishes a tensor map. Triton 3.6 leaves that out."""
+    return simulate.load(re.sub(r"@%p\d+ tensormap\.cp_fenceproxy", r"bar.warp.sync -1; \g<0>", ptx))
 
 
 @functools.cache

@@ -23,7 +23,7 @@ from ..tensor_maps import LAYOUT, TensorMap, decode_tensor_map
 from ..types import TYPES
 from .access import SCOPES, gathered_bytes
 
-_PIECES = np.arange(0, tensor_maps.SIZE, 16)
+_LANES = np.arange(32)
 _FIELDS: dict[str, tuple] = dict(LAYOUT.fields or ())
 _INDEXED = ("global_stride", "global_dim", "box_dim", "element_stride")
 
@@ -107,7 +107,7 @@ def _replace(instruction: Instruction) -> Run:
 
 @handles("tensormap.cp_fenceproxy")
 def _publish(instruction: Instruction) -> Run:
-    """The warp makes this copy as one, so it needs no warp barrier on either side."""
+    """Each lane copies a word, so what one lane has replaced needs a warp barrier first."""
     instruction.ignore("global", "shared::cta", "tensormap::generic", "release", "sync", "aligned", *SCOPES)
     target_text, source_text, _ = instruction.expect(3)
     target, source = instruction.pointer(target_text, "global"), instruction.pointer(source_text, "shared")
@@ -115,13 +115,11 @@ def _publish(instruction: Instruction) -> Run:
 
     def run(block: Block, lanes: Lanes) -> None:
         require_whole_warps(block, lanes)
-        block.order.converge(block.rows(lanes))
         for thread in (32 * lanes.warps).tolist():
-            threads, address = np.full(len(_PIECES), thread), target.of(block, thread)
-            data = block.shared.load(block, threads, source.of(block, thread) + _PIECES, 16, Access.READ)
-            block.launch.memory.store(block, threads, address + _PIECES, data, Access.WRITE)
+            address = target.of(block, thread)
+            data = block.shared.load(block, thread + _LANES, source.of(block, thread) + 4 * _LANES, 4, Access.READ)
+            block.launch.memory.store(block, np.full(32, thread), address + 4 * _LANES, data, Access.WRITE)
             _rewrite(block, thread, address).released = block.row(thread), block.tick()
-        block.order.converge(block.rows(lanes))
 
     return run
 
