@@ -156,3 +156,18 @@ def test_shared_memory_is_arranged_so_that_neither_side_has_bank_conflicts(items
         assert conflicts <= len(widths), (writer, reader)  # one side may take two turns, if the other is then wider
         free += conflicts == 1
     assert free >= 290
+
+
+@triton.jit
+def summed_products(a, b, out, n):
+    total = tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        total = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), tl.load(b + i * 4096 + tile(64, 64)), total)
+    tl.store(out + tile(64, 64), total)
+
+
+def test_a_warp_dot_takes_its_left_operand_in_the_registers_of_one_load():
+    ptx = check(summed_products, whole(3, 64, 64), whole(3, 64, 64, seed=1), blank(64, 64), 3, chip="sm_80").ptx
+    loaded, taken = re.findall(r"ldmatrix\S+ (\{.*?\})", ptx), re.findall(r"mma\.sync\S+ \{.*?\}, (\{.*?\})", ptx)
+
+    assert taken and set(taken) <= set(loaded)
