@@ -137,8 +137,13 @@ def _put_off(loop: For, front: list[Op], trailing: list[Op], threads: int, remar
         return False
     name_yields(loop)
     users = Uses(loop.body).users
+
+    def can_wait(op: Op) -> bool:
+        needed_sooner = (value in loop.body.yields or not set(users[value]) <= set(trailing) for value in op.results)
+        return not op.all_effects() and not any(needed_sooner)
+
     # An operand is made last of all: the dot of the iteration before is still reading its registers until then.
-    made_last = [v.op for v in waiting if v.op and set(users[v]) <= set(trailing) and v not in loop.body.yields]
+    made_last = [value.op for value in waiting if value.op and can_wait(value.op)]
     loading = needed_by(ops, [result for op in ops if op.partition for result in op.results])
     clusters = dict.fromkeys(made_last, _OPERANDS) | dict.fromkeys(trailing, _TRAIL)
     clusters |= dict.fromkeys(front + loading, _ISSUE)

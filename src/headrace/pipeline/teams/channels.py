@@ -43,7 +43,14 @@ class Channel:
     def _allocate(b: Builder, crossing: Crossing, depth: int) -> Value:
         b.location = crossing.source.location
         purpose = "a loaded tile" if crossing.load else "a value that changes teams"
-        return b(ir.Alloc(replace(crossing.buffer, slots=depth), purpose, int(depth > 1), signalled=True))
+        return b(ir.Alloc(replace(crossing.buffer, slots=depth), purpose, lag=1, signalled=True))
+
+    def leave_no_slack(self) -> None:
+        """Say that a loop needs every slot at once. A trip must then make its releases itself: were they put off until
+        the next, that might wait for a tile which the sender, stuck at this ring, has not begun to load."""
+        for ring in self.rings:
+            assert isinstance(ring.op, ir.Alloc)
+            ring.op.lag = 0
 
     def send(self, group: list[Crossing], edits: Edits, maps: MapSupplier) -> None:
         b, boxes, when = edits.after(group[-1].source).in_partition(group[0].sender), _boxes(group), _condition(group)

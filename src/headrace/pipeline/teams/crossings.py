@@ -42,6 +42,12 @@ class Crossing:
     load: ir.Load | ir.LoadBox | None  # the source, if it can be copied straight from global memory
     readers: dict[int, Reader]
 
+    @property
+    def wait(self) -> int:
+        """The stages of its loop's schedule for which the value keeps its slot."""
+        holders = [op for reader in self.readers.values() for op in (reader.first, reader.last) if op]
+        return max(_moment(op).stage for op in (self.source, *holders)) - _moment(self.source).stage
+
 
 class Division:
     """`team` has the ops that just one team runs, and `warps` each team's size, the default team's first."""
@@ -84,14 +90,13 @@ class Division:
             return 1
         sent = stage_of(crossing.sender, source, self.uses)
         lags = [stage_of(team, source, self.uses) - sent for team in crossing.readers]
-        holders = [op for reader in crossing.readers.values() for op in (reader.first, reader.last) if op]
-        lags += [_moment(op).stage - _moment(source).stage for op in holders]
-        return max(1 + max(0, *lags), stages_of(loop) if isinstance(source, ir.Load | ir.LoadBox) else 1)
+        return max(1 + max(crossing.wait, *lags), stages_of(loop) if isinstance(source, ir.Load | ir.LoadBox) else 1)
 
     def _needs_of(self, team: int) -> set[Op | Value]:
         own = [op for op, owner in self.team.items() if owner == team]
         foreign = {result for op, owner in self.team.items() if owner != team for result in op.results}
-        return self.uses.closure([*own, *(result for op in own for result in op.results)], stop=foreign)
+        whiles = [op for op in self.uses.order if team == DEFAULT and isinstance(op, ir.While) and op not in self.team]
+        return self.uses.closure([*own, *whiles, *(result for op in own for result in op.results)], stop=foreign)
 
     def _warps_of(self, team: int) -> int:
         """One warp is enough to issue bulk copies or MMAs. Work on tiles takes a warpgroup."""

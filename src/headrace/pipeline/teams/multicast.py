@@ -22,9 +22,12 @@ _SMALLEST = 16384  # bytes; a smaller tile is not worth keeping two blocks in st
 
 
 def multicast_loads(kernel: Kernel, maps: TensorMaps, guards: Guards, remarks: Remarks) -> bool:
-    """Runs on a kernel that has been split into teams. Gives whether blocks must be launched in pairs."""
+    """Runs on a persistent kernel that has been split into teams. Gives whether blocks must be launched in pairs."""
     uses, edits = Uses(kernel.body), Edits(kernel.body)
-    recipes = {copy: recipe for copy in kernel.find(CopyBoxIn) if (recipe := _recipe(copy, uses)) is not None}
+    # Loops share rings. If one of them may skip a tile, the two blocks would no longer count the same releases.
+    uneven = {ring for op in kernel.find(ir.Release) if not _is_in_every_program(op, uses) for ring in op.buffers}
+    copies = [copy for copy in kernel.find(CopyBoxIn) if ir.allocation_of(copy.view) not in uneven]
+    recipes = {copy: recipe for copy in copies if (recipe := _recipe(copy, uses)) is not None}
     if not recipes or kernel.find(ir.Mma):  # a commit frees a slot in its own block only
         return False
     if not _rows_straddle_lines(kernel, maps, guards) or not guards.assume(_EVEN):
@@ -70,21 +73,24 @@ def _rows_straddle_lines(kernel: Kernel, maps: TensorMaps, guards: Guards) -> bo
     return needed is None or not guards.assume(*needed)
 
 
+def _is_in_every_program(release: ir.Release, uses: Uses) -> bool:
+    """And as often in each: the loops of a persistent kernel are equally long in all its programs."""
+    return release.when is None and all(isinstance(outer, For | ir.Team) for outer in uses.enclosing(release))
+
+
 def _recipe(copy: CopyBoxIn, uses: Uses) -> tuple[Value, list[Op]] | None:
     """The number of the program, and the ops that compute the copy's origin from it, if a neighbour may share that."""
-    loops = list(uses.enclosing(copy))[:-1]
+    loops = [loop for loop in uses.enclosing(copy) if isinstance(loop, For)]
     ring = ir.buffer_of(ir.allocation_of(copy.view))
     large = prod(copy.shape) * ring.dtype.itemsize >= _SMALLEST and len(ring.shape) > 1 and ring.shape[0] >= 16
-    if not large or ring.slots == 1 or copy.when or copy.rows or not isinstance(copy.map.op, ir.HostMap):
+    if not large or ring.slots == 1 or copy.rows or not isinstance(copy.map.op, ir.HostMap):
         return None
-    outermost = loops[-1] if loops else None
-    if not isinstance(outermost, For) or not outermost.independent or not all(isinstance(op, For) for op in loops):
-        return None
-    needs = uses.closure(copy.origin, stop={loop.index for loop in loops if isinstance(loop, For)})
-    ops = [op for op in outermost.body.walk() if op in needs and op not in loops]
+    programs = loops[-1]
+    needs = uses.closure(copy.origin, stop={loop.index for loop in loops})
+    ops = [op for op in programs.body.walk() if op in needs and op not in loops]
     if any(op.effects or op.regions for op in ops) or any(value in uses.inflows for value in needs):
         return None
-    return None if any(_always_differs(value, outermost.index) for value in copy.origin) else (outermost.index, ops)
+    return None if any(_always_differs(value, programs.index) for value in copy.origin) else (programs.index, ops)
 
 
 def _always_differs(value: Value, program: Value) -> bool:

@@ -130,10 +130,7 @@ class _Judge:
         own = [op for op in self.uses.order if op in needs]
         if any(isinstance(op, Dot) or op.effects & ~(Effect.READS | Effect.VISIBLE) for op in own):
             return f"the address or the loop of the load at line {_line(load)} depends on a dot or on a side effect"
-        block = self.uses.block[load]
-        users = [self.uses.ancestor_in(block, user) for user in self.uses.users[load.result]]
-        received = min((user or block.ops[-1] for user in users), key=self.uses.order.__getitem__, default=load)
-        self.separations[load] = []
+        received, self.separations[load] = self._received_by(load), []
         for hazard in self.hazards:
             # The producer may also fall behind, so what it loads for itself must not change at all.
             readers = [op for op in own if op.effects & Effect.READS]
@@ -145,6 +142,12 @@ class _Judge:
                     return f"the load at line {_line(reader)} may not pass the {what} at line {_line(hazard)}"
                 self.separations[load] += separation
         return None
+
+    def _received_by(self, load: Op) -> Op:
+        """The op before which the consumer waits for the tile, at the latest. Merely to transpose it, it need not."""
+        block = self.uses.block[load]
+        users = [self.uses.ancestor_in(block, user) for user in self.uses.users_through_views(load.result)]
+        return min((user or block.ops[-1] for user in users), key=self.uses.order.__getitem__, default=load)
 
 
 def _line(op: Op) -> int | str:

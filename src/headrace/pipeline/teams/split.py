@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 
 from headrace import ir
 from headrace.analysis import Uses
-from headrace.ir import Block, Builder, Edits, For, Kernel, Op, Remarks, Value
+from headrace.ir import Block, Builder, Edits, Effect, For, Kernel, Op, Remarks, Value
 from headrace.pipeline.rings.maps import TensorMaps
 from headrace.pipeline.teams.channels import Channel
 from headrace.pipeline.teams.crossings import Division
@@ -39,6 +39,8 @@ def split_into_teams(
         if key not in channels:
             channels[key] = Channel(top, group, depth, loop is not None or depth > 1, division.warps, target.lanes)
         channel = channels[key]
+        if depth <= 1 + first.wait:
+            channel.leave_no_slack()
         channel.send(group, edits, supplier)
         for team in first.readers:
             received[team] |= channel.receive(group, team, edits)
@@ -53,6 +55,7 @@ def split_into_teams(
         code = _copy_for(team, body, division, received[team], staged)
         first_warp = top.add(ir.Team(first_warp, size, code)).next_warp
     kernel.body.ops = top.ops
+    _drop_idle_whiles(kernel)
     sizes = " + ".join(map(str, division.warps.values()))
     links = f"{len(channels)} channel{'s' * (len(channels) != 1)}"
     remarks.done(kernel.location, "warp specialisation", f"teams of {sizes} warps, with {links} between them")
@@ -74,6 +77,14 @@ def _copy_for(team: int, body: Block, division: Division, received: dict[Value, 
 
     ir.rewrite(copy, lambda b, op: None if owners[op] in (None, team) else placeholders(b, op))
     return copy
+
+
+def _drop_idle_whiles(kernel: Kernel) -> None:
+    """A `while` never counts as dead. But in a team that lacks what it tests, such as a lock, it might never end."""
+    acting = (op for op in kernel.body.walk() if op.effects & ~Effect.READS and not isinstance(op, ir.While))
+    idle = set(kernel.find(ir.While)) - Uses(kernel.body).closure(acting)
+    for team in kernel.find(ir.Team)[1:]:
+        ir.rewrite(team.body, lambda b, op: placeholders(b, op) if op in idle else None)
 
 
 def placeholders(b: Builder, op: Op) -> list[Value]:
