@@ -118,3 +118,26 @@ def test_blocks_do_not_pair_up_over_a_ring_in_which_one_may_skip_a_tile(sparse, 
     arrays = whole(256, 200), whole(192, 128), blank(4, 64, 128), whole(12, dtype="int32", low=0, high=1)
 
     assert check(dense_then_sparse, *arrays, 3, 200, grid=(4,), SPARSE=sparse, **UNASKED).plan.cluster == cluster
+
+
+@triton.jit
+def attend_and_evict(q, k, v, c, n):
+    query = tl.load(q + tile(64, 64))
+    keys = tl.make_tensor_descriptor(k, [n * 64, 64], [64, 1], [64, 64])
+    acc = tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        acc = tl.dot(query, keys.load([i * 64, 0]), acc)
+    for i in tl.range(n, num_stages=1):
+        weights = tl.exp2(tl.dot(query, keys.load([i * 64, 0])) * 0.01)
+        acc = tl.dot(weights.to(tl.float16), tl.load(v + i * 4096 + tile(64, 64)), acc)
+        tl.store(v + i * 4096 + tile(64, 64), query)
+    tl.store(c + tile(64, 64), acc)
+
+
+@pytest.mark.parametrize("boxes", [False, True])
+def test_a_tile_that_the_consumer_loads_for_a_trailing_dot_is_read_before_it_is_overwritten(boxes):
+    arrays = whole(64, 64), whole(3, 64, 64), whole(3, 64, 64, seed=1), blank(64, 64)
+    code = check(attend_and_evict, *arrays, 3, tolerance=2e-2, specialize=True, infer_boxes=boxes)
+
+    assert code.done("warp specialisation")
+    assert not puts_off_a_dot(code)

@@ -58,9 +58,8 @@ class Scheduler:
             self.spots[op] = last, (_BEFORE_REFILL if i < refill else _AFTER_REFILL,)
         for load, distance in sorted(distances.items(), key=lambda entry: -entry[1]):
             # Later stages go first: they empty the slots that earlier stages then fill.
-            self.advance(
-                load, (last - distance, (_REFILL if can_copy_asynchronously(load) else _REGISTER_LOADS, distance, 0))
-            )
+            part = _REFILL if can_copy_asynchronously(load) else _REGISTER_LOADS
+            self.advance(load, (last - distance, (part, distance, 0)))
         clusters = sorted({cluster for _, cluster in self.spots.values()})
         for op, (stage, cluster) in self.spots.items():
             op.placement = Placement(stage, clusters.index(cluster))
@@ -124,10 +123,11 @@ class Scheduler:
             return found
 
         gap = next((gap for gap in range(budget, 1, -1) if max(spread(gap).values(), default=0) <= budget), 1)
-        for load, distance in spread(gap).items():
+        wanted = spread(gap)
+        for load, distance in wanted.items():
             if distance > budget:
                 self.refuse(load, f"other loads wait for it, so it would need num_stages={distance + 1}")
-        return {load: distance for load, distance in spread(gap).items() if distance <= budget}
+        return {load: distance for load, distance in wanted.items() if distance <= budget}
 
     def refill_point(self, distances: dict[Op, int]) -> int:
         """How many ops of the last stage run before rings are refilled.

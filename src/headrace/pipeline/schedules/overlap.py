@@ -20,6 +20,7 @@ from headrace.ir import Dot, Effect, For, Kernel, Op, Placement, Remarks, Value
 from headrace.ir.plan import Disjoint
 from headrace.pipeline.body import is_scheduled, name_yields
 from headrace.pipeline.resources import interval, peak_registers, tile_registers
+from headrace.pipeline.rings.loads import can_copy_asynchronously
 
 _MOST_REGISTERS = 184  # for tiles; addresses, row statistics and temporaries need the rest
 _WORTHWHILE = 0.95  # a second stage costs a prologue and an epilogue
@@ -56,8 +57,8 @@ def _reorder(loop: For, threads: int, effects: Effects, guards: Guards, remarks:
         loop.body.ops = gathered
     risen = _raise_dots(loop, threads, effects, guards)
     best = interval(loop, risen)
-    # Only a producer's rings can keep a tile for the extra stage.
-    if loop.body.ops is gathered and any(op.partition for op in written) and (trailing := _trailing(loop, leading)):
+    trailing = _trailing(loop, leading) if loop.body.ops is gathered else []
+    if trailing and _is_fed_by_a_producer(trailing, written):
         order = front + trailing + [op for op in gathered if op not in front and op not in trailing]
         staged = interval(loop, order, trailing)
         if staged < best * _WORTHWHILE and _put_off(loop, front, trailing, threads, remarks):
@@ -121,6 +122,14 @@ def _trailing(loop: For, leading: list[Op]) -> list[Op]:
         if yielded.op in chain and private and not any(op.all_effects() for op in chain):
             found.update(chain)
     return [op for op in ops if op in found]
+
+
+def _is_fed_by_a_producer(trailing: list[Op], ops: list[Op]) -> bool:
+    """Only its rings can keep a tile for the extra stage. One that the loop copied for itself would not be waited for
+    until then, by when a store may have overwritten it."""
+    inputs = {value for op in trailing for value in op.inputs()}
+    copied = [op for op in ops if can_copy_asynchronously(op) and op.result in inputs]
+    return any(op.partition for op in ops) and all(op.partition for op in copied)
 
 
 def _put_off(loop: For, front: list[Op], trailing: list[Op], threads: int, remarks: Remarks) -> bool:

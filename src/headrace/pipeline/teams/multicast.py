@@ -12,7 +12,7 @@ from math import prod
 from headrace import ir
 from headrace.analysis import Guards, Uses
 from headrace.analysis.launch import unproved
-from headrace.ir import CopyBoxIn, Edits, For, Kernel, Op, Remarks, Value
+from headrace.ir import Builder, CopyBoxIn, Edits, For, Kernel, Op, Remarks, Value
 from headrace.ir.plan import PROGRAMS, Within
 from headrace.pipeline.rings.maps import TensorMaps
 
@@ -27,26 +27,35 @@ def multicast_loads(kernel: Kernel, maps: TensorMaps, guards: Guards, remarks: R
     # Loops share rings. If one of them may skip a tile, the two blocks would no longer count the same releases.
     uneven = {ring for op in kernel.find(ir.Release) if not _is_in_every_program(op, uses) for ring in op.buffers}
     copies = [copy for copy in kernel.find(CopyBoxIn) if ir.allocation_of(copy.view) not in uneven]
-    recipes = {copy: recipe for copy in copies if (recipe := _recipe(copy, uses)) is not None}
+    recipes = {copy: recipe for copy in copies if _can_be_halved(copy) and (recipe := _recipe(copy, uses))}
     if not recipes or kernel.find(ir.Mma):  # a commit frees a slot in its own block only
         return False
     if not _rows_straddle_lines(kernel, maps, guards) or not guards.assume(_EVEN):
         return False
-    for copy, (program, ops) in recipes.items():
-        b = edits.before(copy)
-        theirs = {program: b.binary("xor", program, 1)}
-        for op in ops:
-            b.add(op.clone(theirs))
-        copy.common = b.constant(1, ir.I1)
-        for own in copy.origin:
-            copy.common = b.both(copy.common, b.compare("eq", own, theirs.get(own, own)))
-        if copy.box == copy.shape:
-            assert isinstance(copy.map.op, ir.HostMap)
-            axis = next(axis for axis, side in enumerate(copy.box) if side > 1)
-            copy.box = tuple(side // 2 if i == axis else side for i, side in enumerate(copy.box))
-            copy.map = b(ir.HostMap(maps.with_box(copy.map.op.index, copy.box)))
+    for copy, recipe in recipes.items():
+        _share(edits.before(copy), copy, *recipe, maps)
         remarks.done(copy.location, "multicast", "when neighbouring programs load the same tile, they read it once")
-    rings = {ir.allocation_of(copy.view) for copy in recipes}
+    _release_in_both_blocks(kernel, {ir.allocation_of(copy.view) for copy in recipes})
+    edits.apply()
+    return True
+
+
+def _share(b: Builder, copy: CopyBoxIn, program: Value, ops: list[Op], maps: TensorMaps) -> None:
+    """Have `copy` compare its origin with the neighbour's, and go in at least two boxes."""
+    theirs = {program: b.binary("xor", program, 1)}
+    for op in ops:
+        b.add(op.clone(theirs))
+    copy.common = b.constant(1, ir.I1)
+    for own in copy.origin:
+        copy.common = b.both(copy.common, b.compare("eq", own, theirs.get(own, own)))
+    if copy.box == copy.shape:
+        assert isinstance(copy.map.op, ir.HostMap)
+        axis = next(axis for axis, side in enumerate(copy.box) if side > 1)
+        copy.box = tuple(side // 2 if i == axis else side for i, side in enumerate(copy.box))
+        copy.map = b(ir.HostMap(maps.with_box(copy.map.op.index, copy.box)))
+
+
+def _release_in_both_blocks(kernel: Kernel, rings: set[Value]) -> None:
     releases = [release for release in kernel.find(ir.Release) if rings.intersection(release.buffers)]
     for release in releases:
         release.paired = True
@@ -55,8 +64,6 @@ def multicast_loads(kernel: Kernel, maps: TensorMaps, guards: Guards, remarks: R
         signals.arrivals *= 2
     for team in kernel.find(ir.Team):
         team.paired = True
-    edits.apply()
-    return True
 
 
 def _rows_straddle_lines(kernel: Kernel, maps: TensorMaps, guards: Guards) -> bool:
@@ -78,13 +85,15 @@ def _is_in_every_program(release: ir.Release, uses: Uses) -> bool:
     return release.when is None and all(isinstance(outer, For | ir.Team) for outer in uses.enclosing(release))
 
 
+def _can_be_halved(copy: CopyBoxIn) -> bool:
+    ring = ir.buffer_of(ir.allocation_of(copy.view))
+    large = prod(copy.shape) * ring.dtype.itemsize >= _SMALLEST and len(ring.shape) > 1 and ring.shape[0] >= 16
+    return large and ring.slots != 1 and not copy.rows and isinstance(copy.map.op, ir.HostMap)
+
+
 def _recipe(copy: CopyBoxIn, uses: Uses) -> tuple[Value, list[Op]] | None:
     """The number of the program, and the ops that compute the copy's origin from it, if a neighbour may share that."""
     loops = [loop for loop in uses.enclosing(copy) if isinstance(loop, For)]
-    ring = ir.buffer_of(ir.allocation_of(copy.view))
-    large = prod(copy.shape) * ring.dtype.itemsize >= _SMALLEST and len(ring.shape) > 1 and ring.shape[0] >= 16
-    if not large or ring.slots == 1 or copy.rows or not isinstance(copy.map.op, ir.HostMap):
-        return None
     programs = loops[-1]
     needs = uses.closure(copy.origin, stop={loop.index for loop in loops})
     ops = [op for op in programs.body.walk() if op in needs and op not in loops]

@@ -27,17 +27,20 @@ def choose_producer(
     if not survey.loops:
         return
     judge, needed = _Judge(kernel, survey.uses, guards), survey.needed_loads()
+    verdicts = {load: judge.verdict(load) for load in needed + survey.welcome_loads(needed)}
     mmas = [dot for dot in survey.dots if dot.unit == "tensor" and dot in survey.asked]
     if not needed and not mmas:
         reason: str | None = "the loop has no load that could be copied asynchronously"
     else:
-        reason = _obstacle(kernel, warps) or next(filter(None, map(judge.obstacle, needed)), None) or survey.slowness()
+        refusals = (verdict for load in needed if isinstance(verdict := verdicts[load], str))
+        reason = _obstacle(kernel, warps) or next(refusals, None) or survey.slowness()
     if reason:
         remarks.missed(survey.loops[0].location, "warp specialisation", reason)
         return
-    for load in needed + [op for op in survey.welcome_loads(needed) if not judge.obstacle(op)]:
-        guards.assume(*judge.separations[load])
-        load.partition = PRODUCER
+    for load, verdict in verdicts.items():
+        if not isinstance(verdict, str):
+            guards.assume(*verdict)
+            load.partition = PRODUCER
     for dot in () if needed else mmas:
         dot.partition = MMA  # with nothing to load, they are still worth a warp of their own
 
@@ -123,25 +126,25 @@ class _Judge:
     def __init__(self, kernel: Kernel, uses: Uses, guards: Guards) -> None:
         self.uses, self.guards, self.effects = uses, guards, Effects(kernel)
         self.hazards = [op for op in kernel.body.walk() if op.effects & (Effect.WRITES | Effect.ORDERS)]
-        self.separations: dict[Op, list[Disjoint]] = {}
 
-    def obstacle(self, load: Op) -> str | None:
+    def verdict(self, load: Op) -> list[Disjoint] | str:
+        """The guards under which it may, or the reason why it may not."""
         needs = self.uses.closure([*load.operands, *self.uses.enclosing(load)])
         own = [op for op in self.uses.order if op in needs]
         if any(isinstance(op, Dot) or op.effects & ~(Effect.READS | Effect.VISIBLE) for op in own):
             return f"the address or the loop of the load at line {_line(load)} depends on a dot or on a side effect"
-        received, self.separations[load] = self._received_by(load), []
+        # The producer may also fall behind, so what it loads for itself must not change at all.
+        readers = [op for op in own if op.effects & Effect.READS]
+        received, needed = self._received_by(load), []
         for hazard in self.hazards:
-            # The producer may also fall behind, so what it loads for itself must not change at all.
-            readers = [op for op in own if op.effects & Effect.READS]
-            readers += [load] * (self.uses.may_precede(hazard, received) or hazard is received)
-            for reader in readers:
+            overtaken = hazard is received or self.uses.may_precede(hazard, received)
+            for reader in [*readers, load] if overtaken else readers:
                 separation = None if hazard.effects & Effect.ORDERS else self.effects.separation(reader, hazard)
                 if separation is None or not self.guards.allow(separation):
                     what = hazard.mnemonic.removesuffix("_box")
                     return f"the load at line {_line(reader)} may not pass the {what} at line {_line(hazard)}"
-                self.separations[load] += separation
-        return None
+                needed += separation
+        return needed
 
     def _received_by(self, load: Op) -> Op:
         """The op before which the consumer waits for the tile, at the latest. Merely to transpose it, it need not."""
