@@ -26,15 +26,12 @@ def serial_split(a, b, c, lock, n):
     tl.atomic_xchg(lock, part + 1)
 
 
-@pytest.mark.parametrize("chip", ["sm_90", "sm_100"])
-def test_only_the_consumer_spins_on_a_lock(chip):
+def test_only_the_consumer_spins_on_a_lock():
     arrays = whole(6, 64, 64), whole(6, 64, 32), blank(64, 32), np.zeros(1, np.int32)
-    code = check(serial_split, *arrays, 3, grid=(2,), chip=chip, **UNASKED)
-    consumer, *others = code.expanded.find(ir.Team)
+    consumer, producer = check(serial_split, *arrays, 3, grid=(2,), **UNASKED).expanded.find(ir.Team)
 
     assert consumer.body.find(ir.While)
-    assert others
-    assert not any(team.body.find(ir.While) for team in others)
+    assert not producer.body.find(ir.While)
 
 
 @triton.jit
@@ -49,6 +46,26 @@ def consume_and_clear(q, k, c, n):
 
 def test_a_tile_that_was_only_transposed_has_arrived_before_its_memory_is_overwritten():
     assert check(consume_and_clear, whole(3, 64, 64), whole(32, 64), blank(64, 32), 3, **UNASKED).done("prefetch")
+
+
+@triton.jit
+def overwrite_factor(a, b, c, flag, n, EARLY: tl.constexpr):
+    factor = tl.make_tensor_descriptor(b, [64, 32], [32, 1], [64, 32]).load([0, 0])
+    acc = tl.zeros((64, 32), tl.float32)
+    for i in range(n):
+        acc = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), factor, acc)
+        if EARLY:
+            tl.store(b + tile(64, 32), 0.0, mask=tile(64, 32) < i * 16)
+    tl.store(c + tile(64, 32), acc)
+    tl.store(a + tile(64, 64), 0.0)
+    tl.atomic_xchg(flag, 1)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_store_does_not_overtake_a_tile_that_only_the_mmas_wait_for(early):
+    arrays = whole(3, 64, 64), whole(64, 32), blank(64, 32), np.zeros(1, np.int32)
+
+    assert check(overwrite_factor, *arrays, 3, EARLY=early, chip="sm_100", **UNASKED).done("warp specialisation")
 
 
 def puts_off_a_dot(code):

@@ -126,6 +126,9 @@ class _Judge:
     def __init__(self, kernel: Kernel, uses: Uses, guards: Guards) -> None:
         self.uses, self.guards, self.effects = uses, guards, Effects(kernel)
         self.hazards = [op for op in kernel.body.walk() if op.effects & (Effect.WRITES | Effect.ORDERS)]
+        # The warp that issues MMAs takes their tiles itself. The rest know of them only by the results that they use.
+        self.has_mmas = any(dot.unit == "tensor" for dot in kernel.find(Dot))
+        self.known_at = {hazard: self._used_up_to(hazard) for hazard in self.hazards if self.has_mmas}
 
     def verdict(self, load: Op) -> list[Disjoint] | str:
         """The guards under which it may, or the reason why it may not."""
@@ -138,6 +141,7 @@ class _Judge:
         received, needed = self._received_by(load), []
         for hazard in self.hazards:
             overtaken = hazard is received or self.uses.may_precede(hazard, received)
+            overtaken |= self.has_mmas and load not in self.known_at[hazard]
             for reader in [*readers, load] if overtaken else readers:
                 separation = None if hazard.effects & Effect.ORDERS else self.effects.separation(reader, hazard)
                 if separation is None or not self.guards.allow(separation):
@@ -145,6 +149,12 @@ class _Judge:
                     return f"the load at line {_line(reader)} may not pass the {what} at line {_line(hazard)}"
                 needed += separation
         return needed
+
+    def _used_up_to(self, hazard: Op) -> set[Op | ir.Value]:
+        """All that `hazard` needs, or one that surely ran before it. One in a loop may yet go to another team."""
+        uses, earlier = self.uses, self.hazards[: self.hazards.index(hazard)]
+        sure = [op for op in earlier if not uses.loop_depth(op) and uses.ancestor_in(uses.block[op], hazard)]
+        return uses.closure([hazard, *sure])
 
     def _received_by(self, load: Op) -> Op:
         """The op before which the consumer waits for the tile, at the latest. Merely to transpose it, it need not."""
