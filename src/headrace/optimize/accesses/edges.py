@@ -30,7 +30,7 @@ def split_edges(kernel: Kernel, threads: int, remarks: Remarks) -> None:
         return
     remove_dead_code(kernel)
     simplify(kernel)
-    alignment = Alignment(kernel, lambda value: not value.dtype.is_signed)
+    alignment = Alignment(kernel)
     for access in (access for interior in interiors for access in interior.find(ir.Access)):
         if access.vector and access.pointer in alignment and (vector := alignment.vector(access)):
             access.vector = vector if vector.width > access.vector.width else access.vector

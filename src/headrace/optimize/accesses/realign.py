@@ -117,8 +117,7 @@ def _is_elementwise(ops: list[Op], size: int) -> bool:
         if op in seen or not (tiles or op.regions):
             continue
         seen.add(op)
-        simple = isinstance(op, ir.Elementwise | ir.Arange | ir.Constant | ir.Broadcast)
-        simple &= not isinstance(op, ir.InlineAsm | ir.Map)
+        simple = ir.is_plain(op) or isinstance(op, ir.Arange | ir.Constant | ir.Broadcast)
         if not (simple or (isinstance(op, Load | Store) and op in own)):
             return False
         if any(value.shape != (size,) or value.op is None for value in tiles):

@@ -34,7 +34,7 @@ class _Proof:
 
     def __init__(self, kernel: Kernel, guards: Guards, factors: Mapping[Value, int]) -> None:
         promised = Kernel(kernel.name, Block(kernel.params, _promises(factors) + kernel.body.ops))
-        self.alignment = Alignment(promised, lambda value: not value.dtype.is_signed)
+        self.alignment = Alignment(promised)
         self.vectors = {access: self.alignment.vector(access) for access in kernel.find(ir.Access)}
         self.needs: list[ir.plan.Guard] = []
         if any(op.kind in ("div", "rem") and op.result.shape for op in kernel.find(ir.Binary)):
