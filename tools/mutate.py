@@ -54,9 +54,10 @@ def cases(stage_counts: list[int]) -> Iterator[tuple[str, Callable[[], object]]]
     loops.allow_device_descriptors("cpu")
 
     def run_workload(one: workload.Workload) -> None:
-        """Also with longer loops than its small size has, so that rings go round, and stop at other slots."""
+        """Also with longer loops than its small size has, so that rings go round, and a GEMM's stops at each slot."""
         looped = next((axis for name, axis in LOOPED_EXTENT.items() if one.name.startswith(name)), None)
-        for longer in [0] if looped is None else [0, 128, 256, 2 * one.small[looped]]:
+        further = [128, 256] if one.name.startswith("gemm") else []
+        for longer in [0] if looped is None else [0, *further, 2 * one.small[looped]]:
             size = [extent + longer if axis == looped else extent for axis, extent in enumerate(one.small)]
             torch.manual_seed(0)
             one.build("cpu", *size).run(**one.configs[0])

@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 from headrace import ir, pipeline
+from headrace.simulate import Program
 
 _SYNCHRONIZING = re.compile(
     r"(?:@!?[%\w]+ )?(?<![\w.])((?:bar\.|barrier\.|fence\.|membar\.|wgmma\.(?:fence|wait)|cp\.async\.(?:bulk\.)?wait"
@@ -26,6 +27,7 @@ class Mutant:
     place: str
     line: int = 0  # of the original's instruction, if one was changed
     outcome: str = "idle"
+    program: Program | None = None  # decoded, for as long as it survives
 
 
 def textual_mutants(ptx: str) -> Iterator[Mutant]:

@@ -95,9 +95,10 @@ def _try(subject: Subject, launch: Launch, mutants: list[Mutant]) -> list[bytes]
     with _busy_lines() as busy:
         right = launch.run(load(subject.ptx), _THOROUGH)
     for mutant in (mutant for mutant in mutants if mutant.line in busy):
+        program, mutant.program = mutant.program or load(mutant.ptx), None
         try:
-            same = launch.run(load(mutant.ptx), _THOROUGH if "delete bar" in mutant.kind else _CHECKS) == right
-            mutant.outcome = "survived" if same else "wrong"
+            same = launch.run(program, _THOROUGH if "delete bar" in mutant.kind else _CHECKS) == right
+            mutant.outcome, mutant.program = ("survived", program) if same else ("wrong", None)
         except (simulate.PtxSyntaxError, simulate.LaunchError):
             raise
         except simulate.SimulationError:
