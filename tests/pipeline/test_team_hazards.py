@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import blank, check, tile, whole
+from compiling import blank, check, source_line, tile, whole
 
 import headrace as triton
 import headrace.language as tl
@@ -66,6 +66,29 @@ def test_a_store_does_not_overtake_a_tile_that_only_the_mmas_wait_for(early):
     arrays = whole(3, 64, 64), whole(64, 32), blank(64, 32), np.zeros(1, np.int32)
 
     assert check(overwrite_factor, *arrays, 3, EARLY=early, chip="sm_100", **UNASKED).done("warp specialisation")
+
+
+@triton.jit
+def sums_over_factor(a, b, c, m, n, AHEAD: tl.constexpr):
+    factor = tl.make_tensor_descriptor(b, [64, 32], [32, 1], [64, 32]).load([0, 0])
+    acc = tl.zeros((64, 32), tl.float32)
+    for i in range(m):
+        if AHEAD:
+            tl.store(b + tile(64, 32), acc.to(tl.float16))
+        acc = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), factor, acc)
+    if not AHEAD:
+        tl.store(b + tile(64, 32), acc.to(tl.float16))
+        for i in range(n):
+            acc = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), factor, acc)
+    tl.store(c + tile(64, 32), acc)
+
+
+@pytest.mark.parametrize(("ahead", "trips"), [(True, 3), (False, 0)])
+def test_sums_that_no_dot_has_added_to_yet_do_not_show_that_a_tile_has_arrived(ahead, trips):
+    arrays = whole(3, 64, 64), whole(64, 32), blank(64, 32)
+    code = check(sums_over_factor, *arrays, trips, 3, AHEAD=ahead, chip="sm_100", **UNASKED)
+
+    assert {source_line(remark).split()[0] for remark in code.done("prefetch")} == {"acc"}
 
 
 def puts_off_a_dot(code):

@@ -128,7 +128,7 @@ class _Judge:
         self.hazards = [op for op in kernel.body.walk() if op.effects & (Effect.WRITES | Effect.ORDERS)]
         # The warp that issues MMAs takes their tiles itself. The rest know of them only by the results that they use.
         self.has_mmas = any(dot.unit == "tensor" for dot in kernel.find(Dot))
-        self.known_at = {hazard: self._used_up_to(hazard) for hazard in self.hazards if self.has_mmas}
+        self.used_up_to = {hazard: self._used_up_to(hazard) for hazard in self.hazards if self.has_mmas}
 
     def verdict(self, load: Op) -> list[Disjoint] | str:
         """The guards under which it may, or the reason why it may not."""
@@ -141,7 +141,7 @@ class _Judge:
         received, needed = self._received_by(load), []
         for hazard in self.hazards:
             overtaken = hazard is received or self.uses.may_precede(hazard, received)
-            overtaken |= self.has_mmas and load not in self.known_at[hazard]
+            overtaken |= self.has_mmas and not self._is_known_at(hazard, load)
             for reader in [*readers, load] if overtaken else readers:
                 separation = None if hazard.effects & Effect.ORDERS else self.effects.separation(reader, hazard)
                 if separation is None or not self.guards.allow(separation):
@@ -150,11 +150,20 @@ class _Judge:
                 needed += separation
         return needed
 
-    def _used_up_to(self, hazard: Op) -> set[Op | ir.Value]:
-        """All that `hazard` needs, or one that surely ran before it. One in a loop may yet go to another team."""
+    def _is_known_at(self, hazard: Op, load: Op) -> bool:
+        """Sums that a loop or a branch passes on may not have met the tile yet, which matters if they still could."""
+        surely, perhaps = self.used_up_to[hazard]
+        still_wanted = any(self.uses.may_precede(hazard, user) for user in self.uses.users_through_views(load.result))
+        return load in (surely if still_wanted else perhaps)
+
+    def _used_up_to(self, hazard: Op) -> tuple[set[Op | ir.Value], set[Op | ir.Value]]:
+        """What `hazard` needs, or one that surely ran before it: on every path, and on some.
+
+        One in a loop may yet go to another team.
+        """
         uses, earlier = self.uses, self.hazards[: self.hazards.index(hazard)]
         sure = [op for op in earlier if not uses.loop_depth(op) and uses.ancestor_in(uses.block[op], hazard)]
-        return uses.closure([hazard, *sure])
+        return uses.closure([hazard, *sure], stop=uses.inflows), uses.closure([hazard, *sure])
 
     def _received_by(self, load: Op) -> Op:
         """The op before which the consumer waits for the tile, at the latest. Merely to transpose it, it need not."""
