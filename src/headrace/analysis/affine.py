@@ -77,6 +77,13 @@ class Affine:
             self._forms[value] = found
         return self._forms[value]
 
+    def scalar(self, value: Value) -> Polynomial:
+        """An integer as far as it can be taken apart, supposing that nothing wraps."""
+        try:
+            return self.form(value).polynomial
+        except NotAffine:
+            return Polynomial.of(value)
+
     def bounds(self, mask: Value) -> list[Bound]:
         """The comparisons of which `mask` is the conjunction."""
         found, seen = list[Bound](), set[_Seen]()

@@ -171,7 +171,7 @@ class StoreBox(BoxAccess):
     reduce: Reduction | None = None
     rows: Value | None = None
     inferred: bool = False
-    revisits: bool = False  # whether it may write what an earlier trip wrote, in a box at another origin
+    revisits: bool = False  # whether it may write what it, or another through the same descriptor, has written
     eviction: Eviction | None = None
 
     def infer(self) -> Iterable[Type]:

@@ -3,6 +3,7 @@
 from headrace.optimize.accesses.edges import split_edges
 from headrace.optimize.accesses.prefetch import prefetch_loads
 from headrace.optimize.accesses.realign import realign_rows
+from headrace.optimize.accesses.revisits import mark_revisits
 from headrace.optimize.accesses.to_boxes import infer_boxes
 from headrace.optimize.accesses.to_pointers import boxes_to_pointers
 from headrace.optimize.accesses.vectors import prove_vectors, report_narrow_accesses

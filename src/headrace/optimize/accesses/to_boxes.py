@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import combinations
 from math import gcd, prod
 
 from headrace import ir
@@ -17,7 +18,8 @@ from headrace.analysis.affine import Affine, Bound, Coordinate, NotAffine
 from headrace.analysis.launch import unproved
 from headrace.analysis.polynomial import Polynomial
 from headrace.ir import I32, I64, Builder, Edits, Kernel, Remarks, Value
-from headrace.ir.plan import Addressable, Within
+from headrace.ir.plan import Addressable, Expression, Within
+from headrace.optimize.accesses.revisits import advance_in
 
 _BOUNDLESS = 0x7FFF0000  # the extent of an axis that no mask bounds
 _FARTHEST = 1 << 40  # elements
@@ -47,7 +49,7 @@ class _Box:
 def infer_boxes(kernel: Kernel, alignment: Alignment, guards: Guards, remarks: Remarks) -> None:
     """Convert the accesses around warpgroup dots in loops. Elsewhere, plain accesses are as quick or quicker."""
     uses, edits = Uses(kernel.body), Edits(kernel.body)
-    finder = _Finder(Affine(uses, LaunchExpressions(kernel)), alignment)
+    finder = _Finder(Affine(uses, LaunchExpressions(kernel)), alignment, bool(kernel.find(ir.BlockRank)))
     for access in _candidates(kernel, uses):
         try:
             box = finder.box(access)
@@ -59,7 +61,9 @@ def infer_boxes(kernel: Kernel, alignment: Alignment, guards: Guards, remarks: R
             reason = "in this launch an address is misaligned, an offset may overflow or be negative, or a `%` may wrap"
             remarks.missed(access.location, "bulk copy", reason if guards.checked else "it needs guards")
             continue
-        revisits = not all(finder.moves_on(box, loop) for loop in uses.enclosing(access) if not isinstance(loop, ir.If))
+        loops = [op for op in uses.enclosing(access) if not isinstance(op, ir.If)]
+        clear = finder.clear_of_itself(box, loops) if isinstance(access, ir.Store) else None
+        revisits = clear is None or not guards.assume(*clear)
         _replace(access, box, revisits, finder.affine, edits)
         found = f"its pointers are a box of rank {len(box.axes)} in `{box.root.name}`"
         remarks.done(access.location, "bulk copy", found)
@@ -86,8 +90,8 @@ def _candidates(kernel: Kernel, uses: Uses) -> list[ir.Access]:
 
 
 class _Finder:
-    def __init__(self, affine: Affine, alignment: Alignment) -> None:
-        self.affine, self.alignment = affine, alignment
+    def __init__(self, affine: Affine, alignment: Alignment, in_cluster: bool) -> None:
+        self.affine, self.alignment, self.in_cluster = affine, alignment, in_cluster
 
     def fixed(self, polynomial: Polynomial) -> Polynomial:
         """The terms that the launcher can compute."""
@@ -142,16 +146,34 @@ class _Finder:
         # With a stride this long, an origin beyond the bias would be beyond any memory too.
         return [self.affine.within(axis.stride, 256 * unit, turn - unit)]
 
-    def moves_on(self, box: _Box, loop: ir.Op) -> bool:
-        """Whether each trip of `loop` takes the box at least a whole side further along some axis."""
-        if not isinstance(loop, ir.For):
-            return False
-        for axis in box.axes:
-            rate, rest = axis.origin.divided(Polynomial.of(loop.index))
-            steady = not rate.atoms and not any(self.affine.varies_in(loop, atom) for atom in rest.atoms)
-            if steady and abs(sum(c for c, _ in rate) * (ir.constant_of(loop.step) or 0)) >= axis.side:
-                return True
-        return False
+    def clear_of_itself(self, box: _Box, loops: list[ir.Op]) -> list[Within] | None:
+        """The conditions under which no two trips of `loops` touch one element, if there are any.
+
+        Each must take the box a whole side further along some axis, and different coordinates must mean different
+        addresses. They do if, of any two axes, all that is used of one fits in a step along the other.
+        """
+        if not all(any(self.moves_on(axis, loop) for axis in box.axes) for loop in loops):
+            return None
+        used: list[tuple[Expression, Expression]] = []  # the stride of each axis, and how far it reaches
+        for axis in box.axes if loops else ():
+            moves = any(self.affine.varies_in(loops[-1], atom) for atom in axis.origin.atoms)
+            if moves and axis.unbounded:
+                return None
+            if moves or axis.side > 1:
+                length = Polynomial.constant(axis.side) + (axis.origin if moves else Polynomial())
+                reach = self.affine.expression(length * axis.stride)
+                if axis.extent is not None:
+                    reach = "min", "i64", reach, self.affine.expression(axis.extent * axis.stride)
+                used.append((self.affine.expression(axis.stride), reach))
+        return unproved(
+            Within(("max", "i64", ("sub", "i64", step, other_reach), ("sub", "i64", other_step, reach)), 0, 1 << 62)
+            for (step, reach), (other_step, other_reach) in combinations(used, 2)
+        )
+
+    def moves_on(self, axis: _Axis, loop: ir.Op) -> bool:
+        """In a cluster, one block's share of a tile could move on to where another's was."""
+        advance = advance_in(loop, axis.origin, self.affine)
+        return not self.in_cluster and not advance.atoms and sum(c for c, _ in advance) >= axis.side
 
     def multiple(self, polynomial: Polynomial) -> int:
         def of_atom(atom: Hashable) -> int:

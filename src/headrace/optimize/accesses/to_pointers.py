@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import reduce
 
 from headrace import ir
-from headrace.analysis import Alignment, Guards, LaunchExpressions
+from headrace.analysis import Alignment, Guards, LaunchExpressions, Uses
+from headrace.analysis.affine import Affine
+from headrace.analysis.launch import unproved
 from headrace.ir import I32, I64, Builder, Kernel, Op, Remarks, Shape, Value
 from headrace.ir.plan import Addressable, Within
 from headrace.targets import Target
@@ -20,10 +23,14 @@ def boxes_to_pointers(kernel: Kernel, target: Target, guards: Guards, remarks: R
         if reason := engine.obstacle(op):
             remarks.missed(op.location, "bulk copy", reason)
             return _by_pointers(b, op)
-        if isinstance(op, ir.LoadBox) or engine.has_whole_rows(op):
+        if isinstance(op, ir.LoadBox):
             return None
-        whole = b.compare("eq", b.binary("and", op.extents[-1], 16 // op.value.dtype.itemsize - 1), 0)
-        return b.branch(whole, lambda: b.add(op).results, lambda: _by_pointers(b, op))
+        checks = [b.compare("ge", at, 0) for at in engine.doubtful_origins[op]]
+        if not engine.has_whole_rows(op):
+            checks.append(b.compare("eq", b.binary("and", op.extents[-1], 16 // op.value.dtype.itemsize - 1), 0))
+        if not checks:
+            return None
+        return b.branch(reduce(b.both, checks), lambda: b.add(op).results, lambda: _by_pointers(b, op))
 
     ir.rewrite(kernel.body, rule)
 
@@ -33,7 +40,10 @@ class _Engine:
 
     def __init__(self, kernel: Kernel, target: Target, guards: Guards) -> None:
         self.target, self.guards, self.launch = target, guards, LaunchExpressions(kernel)
-        self.alignment = Alignment(kernel) if kernel.find(ir.StoreBox) else None
+        stores = kernel.find(ir.StoreBox) if target.bulk_copies else []
+        self.alignment = Alignment(kernel) if stores else None
+        signs = _Signs(kernel, self.launch, guards) if stores else None
+        self.doubtful_origins = {op: [at for at in op.origin if signs and signs.is_doubtful(at)] for op in stores}
 
     def has_whole_rows(self, store: ir.StoreBox) -> bool | None:
         """The engine clips a row only to the next 16 bytes. None if only the running kernel can tell."""
@@ -63,6 +73,35 @@ class _Engine:
         if isinstance(box, ir.StoreBox) and self.has_whole_rows(box) is False:
             return "its rows are not a multiple of 16 bytes long, and the copy engine would write past their ends"
         return None
+
+
+class _Signs:
+    """The engine traps if a store starts below zero. A tile's number that is loaded, or that comes of a division, is
+    trusted not to be negative, for no launch could bound it well. What is then added to it is not."""
+
+    def __init__(self, kernel: Kernel, launch: LaunchExpressions, guards: Guards) -> None:
+        self.affine, self.guards = Affine(Uses(kernel.body), launch), guards
+        self.loops = {loop.index: loop for loop in kernel.find(ir.For)}
+
+    def is_doubtful(self, origin: Value) -> bool:
+        if isinstance(origin.op, ir.Select):
+            return self.is_doubtful(origin.op.if_true) or self.is_doubtful(origin.op.if_false)
+        known = self.affine.scalar(origin).where(lambda atoms: all(map(self.is_plain, atoms)))
+        if all(coefficient > 0 and all(map(self.counts_up, atoms)) for coefficient, atoms in known):
+            return False
+        needed = unproved([self.affine.within(known, 0, 1 << 62)])
+        return needed is None or not self.guards.assume(*needed)
+
+    def is_plain(self, atom: Hashable) -> bool:
+        counts = isinstance(atom, Value) and (atom in self.loops or self.counts_up(atom))
+        return self.affine.is_fixed(atom) or (counts and self.affine.is_bounded(atom))
+
+    def counts_up(self, atom: Hashable) -> bool:
+        """From zero, or from further on."""
+        assert isinstance(atom, Value)
+        if loop := self.loops.get(atom):
+            return all(self.counts_up(bound) or (ir.constant_of(bound) or 0) > 0 for bound in (loop.start, loop.step))
+        return isinstance(atom.op, ir.ProgramId | ir.NumPrograms | ir.BlockRank) or ir.constant_of(atom) == 0
 
 
 def _by_pointers(b: Builder, op: ir.LoadBox | ir.StoreBox) -> Sequence[Value]:

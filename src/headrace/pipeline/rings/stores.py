@@ -34,7 +34,7 @@ def make_stores_asynchronous(
         return
     uses, edits = Uses(kernel.body), Edits(kernel.body)
     supplier = maps.supplier(kernel, uses, edits)
-    waiting = _needing_written(kernel, stores, uses, guards)
+    waiting = _needing_written(kernel, stores, guards)
     for op in waiting:
         edits.before(op).add(ir.WaitStores(0, written=True))
     stagings: dict[Hashable, _Staging] = {}
@@ -95,26 +95,15 @@ def _last_before_reuse(store: Op, uses: Uses) -> Op:
     return last
 
 
-def _overwrites(later: StoreBox, earlier: StoreBox, uses: Uses) -> bool:
-    """Whether two stores to one tensor must land in order, which the engine does not promise.
-
-    A descriptor's stores at different origins, or of different rows, are taken for different tiles. Reductions of one
-    kind may land in any order.
-    """
+def _overwrites(later: StoreBox, earlier: StoreBox) -> bool:
+    """Whether two stores must land in order if their tensors overlap. Reductions of one kind need not."""
     if later.reduce or earlier.reduce:
         return later.reduce != earlier.reduce
-    if later.revisits or (later is not earlier and (later.inferred or earlier.inferred)):
-        return True
-    if later is earlier:
-        return uses.outermost_site(later, _place(later)) is not later
-    return _place(later) == _place(earlier)
+    strangers = later.inferred or earlier.inferred or later.base is not earlier.base
+    return later.revisits or (later is not earlier and strangers)
 
 
-def _place(store: StoreBox) -> tuple[Value, ...]:
-    return store.base, *store.origin, *([store.rows] if store.rows else [])
-
-
-def _needing_written(kernel: Kernel, stores: list[StoreBox], uses: Uses, guards: Guards) -> list[Op]:
+def _needing_written(kernel: Kernel, stores: list[StoreBox], guards: Guards) -> list[Op]:
     """The ops that must wait until earlier stores are written.
 
     Only the wait of an op that orders memory serves those after it too, as no schedule moves them past that.
@@ -124,7 +113,7 @@ def _needing_written(kernel: Kernel, stores: list[StoreBox], uses: Uses, guards:
     def must_see(op: Op, store: StoreBox) -> bool:
         if op.effects & Effect.ORDERS:
             return True
-        if isinstance(op, StoreBox) and not _overwrites(op, store, uses):
+        if isinstance(op, StoreBox) and not _overwrites(op, store):
             return False
         separation = effects.separation(op, store)
         return separation is None or not guards.assume(*separation)
