@@ -257,7 +257,7 @@ class Affine:
         known = ir.constant_of(value)
         return Polynomial.of(value) if known is None else Polynomial.constant(int(known))
 
-    def varies_in(self, loop: ir.For, atom: Hashable) -> bool:
+    def varies_in(self, loop: ir.Op, atom: Hashable) -> bool:
         if not isinstance(atom, Value):
             return False
         if atom in self._recipes:

@@ -50,6 +50,10 @@ class Uses:
         while (outer := self.owner.get(self.block[op])) is not None:
             yield (op := outer)
 
+    def is_in_condition(self, op: Op) -> bool:
+        """Whether `op` is in the test of a `while`, which can pass no position in a ring on to the rest."""
+        return any(isinstance(loop, While) and self.ancestor_in(loop.test, op) for loop in self.enclosing(op))
+
     def ancestor_in(self, block: Block, op: Op) -> Op | None:
         """The op of `block` that is `op`, or holds it."""
         return next((outer for outer in (op, *self.enclosing(op)) if self.block[outer] is block), None)

@@ -69,11 +69,10 @@ def _carry(op: Op, state: _State, replacements: dict[Value, Value]) -> None:
         if not isinstance(op, ir.If):
             inner |= fresh(None)
             region.args += flat(inner)
-        if isinstance(op, ir.While) and region is op.test:
-            if region.find(ir.Advance):
-                raise ir.CompileError("a descriptor cannot be used in a `while` loop's condition", op.location)
-            continue
+        is_test = isinstance(op, ir.While) and region is op.test
+        if is_test and any(advance.counter in state for advance in region.find(ir.Advance)):
+            raise ir.CompileError("a `while` loop's condition cannot take tiles from another team", op.location)
         _promote(region, inner, replacements)
-        region.yields += flat(inner)
+        region.yields += [] if is_test else flat(inner)
     state |= fresh(op)
     op.results += tuple(flat(state))

@@ -63,11 +63,12 @@ class _Judge:
         if len(tensors) > 1 or (len(stores) > 1 and any(store.rows for store in stores)):
             return False
         spans = self.spans(stores)
-        loops = (op for op in self.uses.enclosing(first) if not isinstance(op, ir.If))
-        return spans is not None and all(
-            self.follows(loop, first.base) or self.walks_tiles(loop, spans) or self.moves_on(loop, spans)
-            for loop in loops
-        )
+        if spans is None:
+            return False
+        loops = [op for op in self.uses.enclosing(first) if not isinstance(op, ir.If)]
+        if loops and self.walks_tiles(loops[0], spans):
+            del loops[0]
+        return all(self.follows(loop, first.base) or self.moves_on(loop, spans) for loop in loops)
 
     def spans(self, stores: list[StoreBox]) -> list[_Span] | None:
         """The box around all of the stores, if they are at constant distances at which no two overlap."""

@@ -86,7 +86,8 @@ def _candidates(kernel: Kernel, uses: Uses) -> list[ir.Access]:
         large = prod(op.pointer.shape) * ir.pointee_of(op.pointer).itemsize >= _SMALLEST_STORE
         return large and (isinstance(op, ir.Store) or (sums and op.result.dtype in (ir.F16, ir.BF16, ir.F32, I32)))
 
-    return [op for op in kernel.find(ir.Access) if dots and op.pointer.shape and is_wanted(op)]
+    tiles = (op for op in kernel.find(ir.Access) if dots and op.pointer.shape)
+    return [op for op in tiles if is_wanted(op) and not uses.is_in_condition(op)]
 
 
 class _Finder:

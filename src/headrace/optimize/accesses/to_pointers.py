@@ -13,6 +13,8 @@ from headrace.ir import I32, I64, Builder, Kernel, Op, Remarks, Shape, Value
 from headrace.ir.plan import Addressable, Within
 from headrace.targets import Target
 
+_LONGEST_STRIDE = (1 << 40) - 1  # bytes
+
 
 def boxes_to_pointers(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
     engine = _Engine(kernel, target, guards)
@@ -40,9 +42,10 @@ class _Engine:
 
     def __init__(self, kernel: Kernel, target: Target, guards: Guards) -> None:
         self.target, self.guards, self.launch = target, guards, LaunchExpressions(kernel)
+        self.uses = Uses(kernel.body)
         stores = kernel.find(ir.StoreBox) if target.bulk_copies else []
         self.alignment = Alignment(kernel) if stores else None
-        signs = _Signs(kernel, self.launch, guards) if stores else None
+        signs = _Signs(kernel, Affine(self.uses, self.launch), guards) if stores else None
         self.doubtful_origins = {op: [at for at in op.origin if signs and signs.is_doubtful(at)] for op in stores}
 
     def has_whole_rows(self, store: ir.StoreBox) -> bool | None:
@@ -56,9 +59,17 @@ class _Engine:
         expression = self.launch.exact(extent) if self.guards.checked else None
         return self.guards.assume(Within(("rem", "i32", expression, ("constant", unit)), 0, 0)) if expression else None
 
+    def has_encodable_strides(self, box: ir.BoxAccess) -> bool:
+        """For a map that the kernel builds. A stride that no launch can check is taken on trust."""
+        longest = _LONGEST_STRIDE // ir.pointee_of(box.base).itemsize
+        needed = unproved(Within(stride, 0, longest) for stride in map(self.launch.exact, box.strides) if stride)
+        return needed is not None and (not self.guards.checked or self.guards.assume(*needed))
+
     def obstacle(self, box: ir.BoxAccess) -> str | None:
         if not self.target.bulk_copies:
             return f"{self.target.name} has no bulk copy engine"
+        if self.uses.is_in_condition(box):
+            return "it is in a `while` loop's condition"
         if box.rows is not None and not self.target.row_copies:
             return f"the copy engine of {self.target.name} cannot gather or scatter rows"
         if box.rows is not None:
@@ -68,7 +79,8 @@ class _Engine:
         if isinstance(box, ir.StoreBox) and box.reduce and not _engine_reduces(box.reduce, box.value.dtype):
             return f"the copy engine cannot {box.reduce} {box.value.dtype}"
         on_host = all(self.launch.exact(value) for value in (box.base, *box.extents, *box.strides))
-        if on_host and Addressable() in self.guards.refused:
+        addressable = Addressable() not in self.guards.refused if on_host else self.has_encodable_strides(box)
+        if not addressable:
             return "an extent or a stride is not positive, or is too large, in this launch"
         if isinstance(box, ir.StoreBox) and self.has_whole_rows(box) is False:
             return "its rows are not a multiple of 16 bytes long, and the copy engine would write past their ends"
@@ -79,8 +91,8 @@ class _Signs:
     """The engine traps if a store starts below zero. A tile's number that is loaded, or that comes of a division, is
     trusted not to be negative, for no launch could bound it well. What is then added to it is not."""
 
-    def __init__(self, kernel: Kernel, launch: LaunchExpressions, guards: Guards) -> None:
-        self.affine, self.guards = Affine(Uses(kernel.body), launch), guards
+    def __init__(self, kernel: Kernel, affine: Affine, guards: Guards) -> None:
+        self.affine, self.guards = affine, guards
         self.loops = {loop.index: loop for loop in kernel.find(ir.For)}
 
     def is_doubtful(self, origin: Value) -> bool:

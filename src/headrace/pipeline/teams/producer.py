@@ -136,6 +136,8 @@ class _Judge:
         own = [op for op in self.uses.order if op in needs]
         if any(isinstance(op, Dot) or op.effects & ~(Effect.READS | Effect.VISIBLE) for op in own):
             return f"the address or the loop of the load at line {_line(load)} depends on a dot or on a side effect"
+        if self.uses.is_in_condition(load):
+            return f"the load at line {_line(load)} is in a `while` loop's condition"
         # The producer may also fall behind, so what it loads for itself must not change at all.
         readers = [op for op in own if op.effects & Effect.READS]
         received, needed = self._received_by(load), []

@@ -1,4 +1,4 @@
-"""Bulk stores land in any order, and trap below zero. Kernels must not be able to tell."""
+"""What the copy engine cannot do: order its stores, start below zero, step backwards. No kernel may notice."""
 
 import numpy as np
 import pytest
@@ -25,6 +25,9 @@ def walk(x, table, n, hop, HOW: tl.constexpr):
         if HOW == "sweeps":
             for j in range(2):
                 box.store([j * 8, 0], counting(i + j))
+        elif HOW == "shrinking sweeps":
+            for j in range(i, n):
+                box.store([j // 2 * 8, j % 2 * 32], counting(i + j))
         elif HOW == "two buffers":
             box.store([i % 2 * 8, 0], counting(i))
         elif HOW == "a table":
@@ -50,7 +53,17 @@ def run_walk(how, hop=0):
 
 
 @pytest.mark.parametrize(
-    "how", ["sweeps", "two buffers", "a table", "half steps", "hops", "clearing ahead", "overlapping tiles"]
+    "how",
+    [
+        "sweeps",
+        "shrinking sweeps",
+        "two buffers",
+        "a table",
+        "half steps",
+        "hops",
+        "clearing ahead",
+        "overlapping tiles",
+    ],
 )
 def test_the_last_of_the_trips_that_store_an_element_decides_it(how):
     assert waits_until_written(run_walk(how, hop=3))
@@ -109,3 +122,49 @@ def test_what_is_stored_at_negative_coordinates_is_dropped(how, blocks):
 
 def test_a_launch_that_stores_nothing_below_zero_has_no_code_for_it():
     assert not check(shifted, blank(32, 32), 4, grid=(3,), HOW="rows").expanded.find(ir.Store)
+
+
+@triton.jit
+def upside_down(x, y, stride):
+    start = tl.program_id(0) * 256
+    rows = tl.make_tensor_descriptor(x + start + 224, [8, 32], [stride, 1], [8, 32]).load([0, 0])
+    tl.make_tensor_descriptor(y + start + 224, [8, 32], [stride, 1], [8, 32]).store([0, 0], rows + counting(0))
+
+
+def test_a_descriptor_that_each_program_makes_may_run_backwards():
+    assert check(upside_down, whole(2, 8, 32, dtype="float32"), blank(2, 8, 32), -32, grid=(2,)).missed("bulk copy")
+
+
+@triton.jit
+def until_blank(x, out):
+    box, i = tl.make_tensor_descriptor(x, [20, 32], [32, 1], [8, 32]), 0
+    while tl.max(box.load([i * 8, 0])) > 0:
+        i += 1
+    tl.store(out, i)
+
+
+def test_a_box_may_decide_whether_a_loop_goes_on():
+    check(until_blank, blank(20, 32), blank(1, dtype="int32")).assemble()
+
+
+@triton.jit
+def residual(a, x, n):
+    acc = tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        acc = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), x, acc)
+    return tl.max(acc)
+
+
+@triton.jit
+def until_small(a, out, n):
+    x = tl.full((64, 64), 8, tl.float16)
+    while residual(a, x, n) > 300:
+        x *= 0.5
+    tl.store(out + tile(64, 64), x)
+
+
+@pytest.mark.parametrize("unasked", [False, True])
+def test_a_pipelined_loop_may_decide_whether_another_goes_on(unasked):
+    arrays = whole(3, 64, 64), blank(64, 64)
+
+    check(until_small, *arrays, 3, infer_boxes=unasked, specialize=unasked).assemble()
