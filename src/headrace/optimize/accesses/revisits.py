@@ -1,8 +1,8 @@
 """Finding the descriptor stores that may overwrite what earlier ones wrote. The copy engine keeps no order among them.
 
-Boxes are clear of each other if their origins are a whole side apart along some axis. Two ways of walking a tensor
-defy such a proof and are too common to pay for a wait, so they are trusted: a descriptor for each trip, and a tile's
-number divided into a row and a column.
+Boxes are clear of each other if their origins are a whole side apart along some axis. Three ways of walking a
+tensor defy such a proof and are too common to pay for a wait, so they are trusted: a descriptor for each trip, a
+scatter's rows for each trip, and a tile's number divided into a row and a column.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class _Judge:
         loops = [op for op in self.uses.enclosing(first) if not isinstance(op, ir.If)]
         if loops and self.walks_tiles(loops[0], spans):
             del loops[0]
-        return all(self.follows(loop, first.base) or self.moves_on(loop, spans) for loop in loops)
+        return all(self.follows(loop, first.base, first.rows) or self.moves_on(loop, spans) for loop in loops)
 
     def spans(self, stores: list[StoreBox]) -> list[_Span] | None:
         """The box around all of the stores, if they are at constant distances at which no two overlap."""
