@@ -22,11 +22,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from mutation.reasons import reason_for
 from mutation.trial import Subject, Trial
 
 import headrace
+from headrace.pipeline.teams import alternation
 
 ROOT = Path(__file__).resolve().parents[1]
 MODULES = ["workload", "hard_loops", "gemm", "attention", "recurrent", "streaming"]
@@ -53,16 +55,23 @@ def cases(stage_counts: list[int]) -> Iterator[tuple[str, Callable[[], object]]]
     workload, loops, *_ = [importlib.import_module(name) for name in MODULES]
     loops.allow_device_descriptors("cpu")
 
-    def run_workload(one: workload.Workload) -> None:
+    def run_workload(one: workload.Workload, config: int = 0) -> None:
         """Also with longer loops than its small size has, so that rings go round, and a GEMM's stops at each slot."""
         looped = next((axis for name, axis in LOOPED_EXTENT.items() if one.name.startswith(name)), None)
         further = [128, 256] if one.name.startswith("gemm") else []
         for longer in [0] if looped is None else [0, *further, 2 * one.small[looped]]:
             size = [extent + longer if axis == looped else extent for axis, extent in enumerate(one.small)]
             torch.manual_seed(0)
-            one.build("cpu", *size).run(**one.configs[0])
+            one.build("cpu", *size).run(**one.configs[config])
+
+    def run_alternating(one: workload.Workload) -> None:
+        """Its last configuration gets two consumers, but only on a grid that would be slow to simulate."""
+        with mock.patch.object(alternation, "_FEWEST_PROGRAMS", 1):
+            run_workload(one, -1)
 
     yield from ((one.name, partial(run_workload, one)) for one in workload.REGISTRY)
+    short = next(one for one in workload.REGISTRY if one.name == "gemm/pointers short k")
+    yield f"{short.name}, alternating", partial(run_alternating, short)
     for name, case in vars(loops).items():
         for stages in stage_counts if name.startswith("case_") else ():
             yield f"loops/{name.removeprefix('case_')} {stages} stages", partial(case, "cpu", stages)

@@ -1,6 +1,7 @@
 """Faults that generated kernels found, each cut down to what matters."""
 
 import pytest
+from compiling import blank, check, tile, whole
 from differential import Described, Matrix, compare
 
 import headrace as triton
@@ -69,3 +70,17 @@ def transposing_walk(A, B, Out, n):
 def test_pointers_that_are_transposed_on_each_trip_are_no_box(compiled):
     tiles = Matrix("float16", 192, 64, 64)
     compare(transposing_walk, (1,), compiled, {}, A=tiles, B=tiles, Out=Matrix("float32", 64, 64, 64), n=3)
+
+
+@triton.jit
+def flipped_operand(a, b, c, n):
+    acc = tl.zeros((128, 32), tl.float32)
+    for i in range(n):
+        x = tl.load(a + i * 4096 + tile(128, 32))
+        x = tl.reshape(tl.permute(tl.reshape(x, (2, 64, 32)), (2, 1, 0)), (128, 32))
+        acc = tl.dot(tl.flip(x, 1), tl.load(b + i * 1024 + tile(32, 32)), acc)
+    tl.store(c + tile(128, 32), acc)
+
+
+def test_a_dot_is_waited_for_before_a_gather_that_only_renames_has_its_source_rewritten():
+    check(flipped_operand, whole(3, 128, 32), whole(3, 32, 32), blank(128, 32), 3, num_warps=8)

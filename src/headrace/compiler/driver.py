@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from headrace import ir
+from headrace._collector import collector_paused
 from headrace.analysis import Guards
 from headrace.backends.amd.machine import Amd
 from headrace.backends.nvidia.machine import Nvidia
@@ -34,19 +33,7 @@ class Compilation:
     remarks: tuple[Remark, ...]
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Compiling makes many objects and frees few, so collecting cycles meanwhile only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collection()
+@collector_paused()
 def compile_kernel(
     kernel: Kernel,
     target: Target,

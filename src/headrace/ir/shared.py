@@ -236,7 +236,7 @@ class Release(Op):
 class Turn(Op):
     """Two warpgroups take turns: each waits to "take" one, and lets the other go when it does "pass"."""
 
-    step: Literal["begin", "take", "pass", "end"]
+    step: Literal["begin", "take", "pass"]
 
 
 @op("host_map")

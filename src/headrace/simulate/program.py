@@ -32,7 +32,7 @@ def block_shape(threads: int) -> BlockShape:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Decoding makes many small objects and no garbage. Beside a large library, looking for some doubles its time."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -43,7 +43,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+@collector_paused()
 def load(ptx: str, name: str | None = None) -> Program:
     """Decodes the kernel of a PTX module. `name` picks one of several."""
     module = parse_module(ptx)

@@ -30,8 +30,9 @@ def team(cx: Lowering, op: ir.Team) -> None:
             grows = op.registers > entry if op.first_warp else op.registers >= entry
             b.asm(f"setmaxnreg.{'inc' if grows else 'dec'}.sync.aligned.u32 {op.registers};")
         b.branch(b.compare("lt", U32, cx.warp, op.first_warp + op.warps) if op.warps % 4 else 1, work)
-        if op.paired:
-            b.asm("barrier.cluster.arrive;\n\tbarrier.cluster.wait;")  # a block must outlive the other's signals to it
+        # A block must outlive the other's signals to it. Those come from consumers, and ended threads need not arrive.
+        if any(arrival.paired for arrival in op.body.find(ir.Arrive)):
+            b.asm("barrier.cluster.arrive;\n\tbarrier.cluster.wait;")
         b.asm("ret;")
 
     if not op.first_warp:
@@ -49,7 +50,7 @@ def turn(cx: Lowering, op: ir.Turn) -> None:
     b = cx.b
     group = b.shr(cx.warp, 2)
     mine, others = b.add(group, _FIRST_TURN), b.add(b.xor(group, 1), _FIRST_TURN)
-    text, barrier = ("bar.sync $0, 256;", mine) if op.step in ("take", "end") else ("bar.arrive $0, 256;", others)
-    # The first warpgroup starts: the second passes it a turn, and it takes the one that is left over.
-    when = {"begin": b.compare("eq", U32, group, 1), "end": b.compare("eq", U32, group, 0)}.get(op.step, 1)
+    text, barrier = ("bar.sync $0, 256;", mine) if op.step == "take" else ("bar.arrive $0, 256;", others)
+    # The first warpgroup starts, as the second passes it a turn. The one that is left over lapses when it ends.
+    when = b.compare("eq", U32, group, 1) if op.step == "begin" else 1
     b.branch(when, lambda: b.asm(text, [barrier]))

@@ -14,8 +14,6 @@ from functools import partial
 from headrace import ir
 from headrace.ir import Block, Builder, Dot, For, Kernel, Op, Value
 
-_RENAMINGS = (ir.Convert, ir.Permute, ir.Reshape, ir.Bitcast, ir.Broadcast, ir.Join, ir.Split)
-
 
 @dataclass(frozen=True)
 class _Flight:
@@ -99,8 +97,16 @@ def _flight(dot: Dot) -> _Flight:
     registers, pending = set(), [dot.a] if dot.a.is_tensor else []
     while pending:
         registers.add(value := pending.pop())
-        pending += value.op.operands if isinstance(value.op, _RENAMINGS) else []
+        if value.op and _may_rename(value.op):
+            pending += [source for source in value.op.operands if source.is_tensor and source not in registers]
     return _Flight(dot.result, buffers, frozenset(registers))
+
+
+def _may_rename(op: Op) -> bool:
+    """Whether lowering might give `op` an operand's own registers, as it does for views, gathers and identities."""
+    rounds = isinstance(op, ir.Elementwise) and not isinstance(op, ir.Select | ir.Bitcast)
+    rounds &= any(value.dtype.is_float for value in (*op.operands, *op.results))
+    return not (rounds or op.effects or op.regions or isinstance(op, Dot))
 
 
 def _is_shallow(buffer: Value) -> bool:

@@ -24,7 +24,7 @@ def take_turns(kernel: Kernel) -> None:
             if holding:
                 b.add(ir.Turn("pass"))
         if loops:
-            team.body.ops[:] = [ir.Turn("begin"), *team.body.ops, ir.Turn("end")]
+            team.body.ops.insert(0, ir.Turn("begin"))
 
 
 def _alternates(loop: For) -> bool:
