@@ -30,11 +30,6 @@ def test_a_box_store_stops_exactly_at_the_end_of_a_row(compiled, width):
 
 
 @triton.jit
-def tile(rows: tl.constexpr, columns: tl.constexpr):
-    return tl.arange(0, rows)[:, None] * columns + tl.arange(0, columns)[None, :]
-
-
-@triton.jit
 def attend_and_look_across_rows(Q, K, V, Out, n, EARLY: tl.constexpr):
     q = tl.load(Q + tile(128, 32))
     acc = tl.zeros((128, 32), tl.float32)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+
+from headrace._collector import collector_paused
 
 from .checks import Checks
 from .engine.grid import Launch
@@ -29,18 +29,6 @@ _MOST_SHARED_BYTES = 227 * 1024
 @functools.lru_cache(maxsize=16)
 def block_shape(threads: int) -> BlockShape:
     return BlockShape(threads, 32, independent_lanes=True)
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Decoding makes many small objects and no garbage. Beside a large library, looking for some doubles its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @collector_paused()
