@@ -74,6 +74,7 @@ class MapSupplier:
         self.maps, self.kernel, self.uses, self.edits = maps, kernel, uses, edits
         self.launch, self.effects = LaunchExpressions(kernel), Effects(kernel)
         self.built: dict[Hashable, Value] = {}
+        self.drained: set[Hashable] = set()  # one drain serves all the maps of a ring that are built at one place
 
     def address(
         self, access: ir.BoxAccess, boxing: Boxing, in_flight: int = 0, drain: Callable[[Builder], None] | None = None
@@ -101,7 +102,8 @@ class MapSupplier:
         if key not in self.built:
             b = self.edits.before(site)
             b.location = access.location
-            if drain and site is not access:
+            if drain and site is not access and (site, drain) not in self.drained:
+                self.drained.add((site, drain))
                 drain(b.in_partition(access.partition))
             self.built[key] = self.build(b, access, site, boxing, pad_nan, in_flight + 1 if site is access else 1)
         return self.built[key]
