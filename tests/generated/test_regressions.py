@@ -79,3 +79,16 @@ def flipped_operand(a, b, c, n):
 
 def test_a_dot_is_waited_for_before_a_gather_that_only_renames_has_its_source_rewritten():
     check(flipped_operand, whole(3, 128, 32), whole(3, 32, 32), blank(128, 32), 3, num_warps=8)
+
+
+@triton.jit
+def turning_operand(a, b, c, n):
+    x, acc = tl.load(a + tile(64, 64)) * 2, tl.zeros((64, 16), tl.float32)
+    for i in range(n):
+        acc += tl.dot(x, tl.load(b + i * 1024 + tile(64, 16)))
+        x = tl.trans(x)
+    tl.store(c + tile(64, 16), acc)
+
+
+def test_a_dot_is_waited_for_before_the_next_trips_operand_is_made_under_another_name():
+    check(turning_operand, whole(64, 64), whole(3, 64, 16), blank(64, 16), 3)

@@ -7,7 +7,7 @@ The release of a slot that a dot still reads does not wait either: it moves to w
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -62,10 +62,8 @@ def _put_off(release: ir.Release, flights: list[_Flight]) -> bool:
 def _follow(block: Block, flights: list[_Flight]) -> list[_Flight]:
     """Insert the waits that the ops of `block` need, and give what is still in flight at its end."""
     ops, block.ops[:] = list(block.ops), []
-    operands = {
-        value for op in ops if isinstance(op, Dot) and op.unit == "warpgroup" for value in _flight(op).registers
-    }
-    operands |= {value for value, arg in zip(block.yields[::-1], block.args[::-1], strict=False) if arg in operands}
+    lefts = [op.a for op in ops if isinstance(op, Dot) and op.unit == "warpgroup"]
+    operands = _same_registers(lefts, dict(zip(block.args[::-1], block.yields[::-1], strict=False)))
     for op in ops:
         b = Builder(block.ops, like=op)
         if isinstance(op, ir.For | ir.While):
@@ -94,12 +92,18 @@ def _arm(arm: Block, flights: list[_Flight]) -> list[_Flight]:
 
 def _flight(dot: Dot) -> _Flight:
     buffers = tuple(ir.allocation_of(value) for value in (dot.a, dot.b) if not value.is_tensor)
-    registers, pending = set(), [dot.a] if dot.a.is_tensor else []
+    return _Flight(dot.result, buffers, frozenset(_same_registers([dot.a], {})))
+
+
+def _same_registers(tiles: list[Value], carried: Mapping[Value, Value]) -> set[Value]:
+    """`tiles`, and those whose registers they may be: in this trip or, by what is `carried`, in an earlier one."""
+    found, pending = set[Value](), list(tiles)
     while pending:
-        registers.add(value := pending.pop())
-        if value.op and _may_rename(value.op):
-            pending += [source for source in value.op.operands if source.is_tensor and source not in registers]
-    return _Flight(dot.result, buffers, frozenset(registers))
+        if (value := pending.pop()).is_tensor and value not in found:
+            found.add(value)
+            pending += value.op.operands if value.op and _may_rename(value.op) else []
+            pending += [carried[value]] if value in carried else []
+    return found
 
 
 def _may_rename(op: Op) -> bool:
