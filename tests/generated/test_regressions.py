@@ -92,3 +92,18 @@ def turning_operand(a, b, c, n):
 
 def test_a_dot_is_waited_for_before_the_next_trips_operand_is_made_under_another_name():
     check(turning_operand, whole(64, 64), whole(3, 64, 16), blank(64, 16), 3)
+
+
+@triton.jit
+def sometimes_dropped(a, b, c, n):
+    acc = tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        x, y = tl.load(a + i * 4096 + tile(64, 64)), tl.load(b + i * 4096 + tile(64, 64))
+        acc = tl.dot(x, y, acc)
+        acc = tl.where(i < 2, tl.zeros((64, 64), tl.float32), acc)
+        acc = tl.dot(y, x, acc * 2)
+    tl.store(c + tile(64, 64), acc)
+
+
+def test_a_dot_is_waited_for_on_the_path_that_drops_its_result():
+    check(sometimes_dropped, whole(4, 64, 64), whole(4, 64, 64), blank(64, 64), 4)

@@ -181,3 +181,22 @@ def test_a_tile_that_the_consumer_loads_for_a_trailing_dot_is_read_before_it_is_
 
     assert code.done("warp specialisation")
     assert not puts_off_a_dot(code)
+
+
+@triton.jit
+def two_descriptors_a_group(a, b, c, heights, groups):
+    acc = tl.zeros((64, 64), tl.float32)
+    for group in range(groups):
+        height = tl.load(heights + group)
+        left = tl.make_tensor_descriptor(a, [height, 192], [192, 1], [64, 64])
+        right = tl.make_tensor_descriptor(b, [height, 192], [192, 1], [64, 64])
+        for k in range(0, 192, 64):
+            acc = tl.dot(left.load([0, k]), right.load([0, k]).T, acc)
+    tl.store(c + tile(64, 64), acc)
+
+
+def test_the_team_that_copies_builds_every_map_itself():
+    arrays = whole(64, 192), whole(64, 192), np.zeros((64, 64), np.float32), np.array([64, 40, 9], np.int32)
+    consumer, producer = check(two_descriptors_a_group, *arrays, 3, specialize=True).expanded.find(ir.Team)
+
+    assert (len(consumer.body.find(ir.BuildMap)), len(producer.body.find(ir.BuildMap))) == (0, 2)

@@ -100,11 +100,11 @@ class MapSupplier:
         site = self.uses.outermost_site(access, fields)
         key: Hashable = (site, access.mnemonic, boxing, pad_nan, drain, *fields)
         if key not in self.built:
-            b = self.edits.before(site)
+            b = self.edits.before(site).in_partition(access.partition)  # who uses a map must acquire it
             b.location = access.location
             if drain and site is not access and (site, drain) not in self.drained:
                 self.drained.add((site, drain))
-                drain(b.in_partition(access.partition))
+                drain(b)
             self.built[key] = self.build(b, access, site, boxing, pad_nan, in_flight + 1 if site is access else 1)
         return self.built[key]
 

@@ -64,6 +64,7 @@ def _follow(block: Block, flights: list[_Flight]) -> list[_Flight]:
     ops, block.ops[:] = list(block.ops), []
     lefts = [op.a for op in ops if isinstance(op, Dot) and op.unit == "warpgroup"]
     operands = _same_registers(lefts, dict(zip(block.args[::-1], block.yields[::-1], strict=False)))
+    last_user = {value: op for op in ops for value in op.inputs()} | dict.fromkeys(block.yields)
     for op in ops:
         b = Builder(block.ops, like=op)
         if isinstance(op, ir.For | ir.While):
@@ -73,6 +74,9 @@ def _follow(block: Block, flights: list[_Flight]) -> list[_Flight]:
         if isinstance(op, ir.Team):
             _drained(op.body)
         flights = _wait(b, flights, partial(_conflicts, op, operands))
+        if isinstance(op, ir.If):  # on a path that skips a result's last use, its registers would be given away
+            ending = {value for value in op.inputs() if last_user.get(value) is op}
+            flights = _wait(b, flights, partial(_gives_one_of, ending))
         if isinstance(op, ir.Release) and _put_off(op, flights):
             continue
         block.ops.append(op)
@@ -111,6 +115,10 @@ def _may_rename(op: Op) -> bool:
     rounds = isinstance(op, ir.Elementwise) and not isinstance(op, ir.Select | ir.Bitcast)
     rounds &= any(value.dtype.is_float for value in (*op.operands, *op.results))
     return not (rounds or op.effects or op.regions or isinstance(op, Dot))
+
+
+def _gives_one_of(values: set[Value], flight: _Flight) -> bool:
+    return flight.result in values
 
 
 def _is_shallow(buffer: Value) -> bool:
