@@ -26,7 +26,8 @@ from headrace.targets import Target
 
 STAGING_BYTES = 32768  # for each consumer's stores
 
-# Below each of these, two blocks that share a multiprocessor measured as good or better.
+# With 65,536 bytes of sums, turns lost to two resident blocks at 256 programs or with a ring of 98,304 bytes, and won
+# at 1,024 programs with a ring of 163,840. The number of programs is a guess between those; smaller sums are untried.
 _FEWEST_PROGRAMS = 400
 _SMALLEST_SUMS = 65536  # bytes
 _SMALLEST_RING = 163840  # bytes
