@@ -44,7 +44,7 @@ from headrace.compiler import driver  # noqa: E402
 from headrace.runtime.kernels import recording  # noqa: E402
 from headrace.targets import TARGETS  # noqa: E402
 
-BENCHMARKS = ["gemm", "attention", "recurrent", "streaming", "styles"]
+BENCHMARKS = ["gemm", "attention", "recurrent", "streaming", "styles", "frontier"]
 SWITCHES = [
     "infer_boxes",
     "specialize",
