@@ -59,6 +59,8 @@ def _fit_shared_memory(job: Job, error: OutOfSharedMemory) -> Limits | None:
     may_have_inferred = any(entry.inferred for entry in ir.host_tensor_maps(kernel)) or kernel.find(ir.BuildTensorMap)
     if limits.inferred_tma and may_have_inferred:
         return replace(afresh, inferred_tma=False)
+    if limits.lasting_staging and kernel.find(ir.TmaStore):
+        return replace(afresh, lasting_staging=False)
     if limits.cluster and kernel.launch.ctas > 1:
         return Limits(cluster=False)
     return least  # so that the error lists only what is needed with no pipelining
@@ -131,6 +133,9 @@ def report_limits(job: Job) -> None:
         remarks.missed(kernel.location, "room in tensor memory", instead, "smaller tiles need fewer columns")
     if not limits.inferred_tma:
         remarks.missed(kernel.location, "TMA copies of pointers", "their buffers do not fit in shared memory")
+    if not limits.lasting_staging:
+        reason = "each TMA store is waited for at once, so that other tiles can have its buffer"
+        remarks.missed(kernel.location, "room for staging", reason, "smaller tiles leave room for both")
     if not limits.cluster:
         remarks.missed(kernel.location, "cluster", "what its CTAs would exchange does not fit in shared memory")
     deepest = max([job.options.num_stages, *(loop.num_stages or 1 for loop in kernel.find(ir.For))])

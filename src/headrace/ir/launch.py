@@ -16,6 +16,7 @@ class Limits:
     exchange_bytes: int = 32768  # of shared memory, for one change of layout
     teams: bool = True  # whether warps may be specialised; their rings are never freed for other uses
     inferred_tma: bool = True  # whether pointer accesses may become TMA copies, which always need a buffer
+    lasting_staging: bool = True  # whether a TMA store may keep its buffer while the kernel goes on
     cluster: bool = True  # whether a program may be spread over several CTAs, which then need room for exchanges
     tmem: bool = True  # whether accumulators may be in TMEM
     tmem_rings: bool = True  # whether they may have several buffers there

@@ -164,3 +164,23 @@ def test_a_tile_that_is_read_in_two_layouts_may_be_written_back_through_another_
     table = Matrix(dtype="uint32", rows=1, columns=128, stride=128, shift=0, low=0, high=99)
 
     compare(doubled_in_place, (1,), "sm_90", {"num_warps": 2}, X=row, Y=Alias(name="X", offset=0), T=table, Z=row)
+
+
+@triton.jit
+def tiles_that_fill_shared_memory(A, B, C, tiles, K, FLATTEN: tl.constexpr):
+    for t in tl.range(tiles, flatten=FLATTEN):
+        acc = tl.zeros((128, 64), tl.float32)
+        for k in range(0, K, 256):
+            acc = tl.dot(A.load([t * 128, k]), B.load([0, k]).T, acc)
+        C.store([t * 128, 0], acc)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_a_store_in_a_loop_may_be_staged_where_the_loaded_tiles_were(flatten):
+    a = Described("float16", 256, 512, 512, low=-2, high=2, block=(128, 256))
+    b = Described("float16", 64, 512, 512, low=-2, high=2, block=(64, 256))
+    c = Described("float32", 256, 64, 64, block=(128, 64))
+
+    ran = compare(tiles_that_fill_shared_memory, (1,), "sm_120", {}, A=a, B=b, C=c, tiles=2, K=512, FLATTEN=flatten)
+
+    assert any(remark.topic == "room for staging" for remark in ran.remarks)

@@ -36,8 +36,11 @@ class _StagingRing(Ring):
 
 
 def make_stores_asynchronous(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
-    """A tile that is larger than the kernel's limit is stored in slices, through two buffers that together are not."""
-    stores = kernel.find(StoreBox)
+    """A tile that is larger than the kernel's limit is stored in slices, through two buffers that together are not.
+
+    Without `lasting_staging`, each store has its buffer only until the copy has read it, and waits for that at once.
+    """
+    stores, limits = kernel.find(StoreBox), kernel.launch.limits
     if not stores:
         return
     uses, edits = Uses(kernel.body), Edits(kernel.body)
@@ -48,9 +51,9 @@ def make_stores_asynchronous(kernel: Kernel, target: Target, guards: Guards, rem
     rings: dict[Hashable, _StagingRing] = {}
     for store in stores:
         shape, dtype = store.value.shape, store.value.dtype
-        piece = _piece(shape, dtype.itemsize, kernel.launch.limits.staging_bytes, target)
+        piece = _piece(shape, dtype.itemsize, limits.staging_bytes, target)
         buffer = buffer_for_box(piece, dtype)
-        loop = uses.innermost_loop(store)
+        loop = uses.innermost_loop(store) if limits.lasting_staging else None
         key = loop or store, buffer
         if key not in rings:
             # A copy may still run while the next slice is written or, if the tile is small, the next trip's.
@@ -60,7 +63,8 @@ def make_stores_asynchronous(kernel: Kernel, target: Target, guards: Guards, rem
             b = edits.before(loop or store)
             b.location = store.location
             rings[key] = _StagingRing(b, depth, (b(ir.Alloc(replace(buffer, slots=depth), STAGING)),))
-            edits.after(loop or _last_before_reuse(store, uses)).add(ir.WaitTmaStores(0, rings[key].buffers))
+            last = (loop or _last_before_reuse(store, uses)) if limits.lasting_staging else store
+            edits.after(last).add(ir.WaitTmaStores(0, rings[key].buffers))
         address = maps.address(store, Boxing.of(piece, buffer, store.rows))
         _stage_and_copy(edits.before(store), store, piece, buffer, rings[key], address, repeats=loop is not None)
         edits.replace(store)
