@@ -13,8 +13,8 @@ import headrace as triton
 import headrace.language as tl
 from headrace import ir
 from headrace.layout import Layout, bits_of, blocked, log2, span
+from headrace.layout.banks import conflict_free_offsets
 from headrace.lower.context import ROOMY_EXCHANGE
-from headrace.lower.exchange.banks import conflict_free_offsets
 from headrace.lower.exchange.shared import vector_bits
 
 DTYPES = [ir.I1, ir.I8, ir.I16, ir.I32, ir.I64]

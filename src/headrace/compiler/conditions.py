@@ -120,6 +120,10 @@ def has_wgmma(job: Job) -> bool:
     return job.target.wgmma and bool(job.kernel.find(ir.Dot))
 
 
+def sums_in_registers(job: Job) -> bool:
+    return on_nvidia(job) and not job.target.tmem_columns and bool(job.kernel.find(ir.Dot))
+
+
 def without_teams(job: Job) -> bool:
     return not has_teams(job)
 

@@ -143,7 +143,7 @@ def emit(job: Job, texts: dict[str, str], checked: bool = False) -> Compilation:
 
 
 def _register_limit(job: Job) -> int | None:
-    """What teams have agreed on, or else the user's `maxnreg`, raised to what the narrowest wgmma needs."""
+    """What the passes have settled on, or else the user's `maxnreg`, raised to what the narrowest wgmma needs."""
     asked = job.options.maxnreg
     if job.kernel.launch.registers:
         return job.kernel.launch.registers

@@ -8,8 +8,8 @@ from headrace import ir
 from headrace.backends.binary import Binary
 from headrace.explain.report import Line, Note, counted
 from headrace.layout import axis_bits, log2
+from headrace.layout.banks import ways
 from headrace.lower.context import Sweep
-from headrace.lower.exchange.banks import ways
 from headrace.targets import Target
 
 _UNITS = {"fma": "FMA", "mma_sync": "mma.sync", "wgmma": "wgmma", "mfma": "MFMA", "tcgen05": "tcgen05.mma"}

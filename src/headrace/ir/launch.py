@@ -39,7 +39,7 @@ class Launch:
     mma_pairs: bool = False  # whether CTAs come in pairs, of which the first issues the MMAs of both
     stealing: bool = False  # whether the whole grid is launched, and CTAs take over programs that have not started
     speculative: bool = False  # whether there are teams, or an order of dots, that no loop asked for
-    registers: int | None = None  # of each thread, before the teams trade them
+    registers: int | None = None  # the most for each thread, before any teams trade them
     resident: int = 1  # the CTAs on a multiprocessor, among which the registers were shared
     scratch_bytes: int = 0  # of global memory, for the tensor maps that each CTA builds
     limits: Limits = Limits()

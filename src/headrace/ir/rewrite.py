@@ -66,6 +66,9 @@ class Edits:
         self._removed.add(op)
         self._replacements.update(zip(op.results, values, strict=True))
 
+    def rename(self, old: Value, new: Value) -> None:
+        self._replacements[old] = new
+
     def apply(self) -> None:
         for block in self._top.blocks():
             runs = ((*self._before[op], op, *self._after[op]) for op in block.ops)

@@ -231,6 +231,8 @@ class Dot(Op):
     accumulate: Value | None = None  # a scalar; while it is false, `acc` counts as zero
     fragment: Fragment | None = None  # the instruction of a "mfma"
     scales: tuple[Value, ...] = ()
+    depth_run: int | None = None  # for "mma_sync": the neighbours along the depth that a lane holds, if over a word's
+    row_order: tuple[int, ...] = ()  # which bit of a row's number each of an instruction's stands for, if not its own
 
     def infer(self) -> Iterable[Type]:
         a, b = self.a.shape, self.b.shape

@@ -10,7 +10,7 @@ from headrace.ir import CompileError
 from headrace.language import _dtypes as types
 from headrace.language._constants import describe
 from headrace.language._dtypes import checked_dtype, checked_shape, dtype
-from headrace.language._elementwise import add, where
+from headrace.language._elementwise import add, mul, where
 from headrace.language._shapes import cat, join, trans
 from headrace.language._tensor import (
     as_tensor,
@@ -207,8 +207,11 @@ def _decoded(data: tensor, format: str, wide: dtype, packed_axis: int) -> tensor
     if format != "e2m1":
         return convert(reinterpret(data, stored), wide)
     # Placed at the low end of the exponent, an e2m1 number is a float too small by a power of two, subnormals included.
-    bits, place = convert(data, types.uint16), wide.fp_mantissa_width - 1
-    low, high = (reinterpret((each & 7) << place | (each & 8) << 12, wide) for each in (bits, bits >> 4))
+    # The two of a byte are placed together, in the halves of a word.
+    byte, place = convert(data, types.uint32), wide.fp_mantissa_width - 1
+    magnitudes, signs = (mul(byte, 0x1001 << shift, sanitize_overflow=False) for shift in (place, 12))
+    both = magnitudes & (0x7_0007 << place) | signs & 0x8000_8000
+    low, high = (reinterpret(convert(each, types.uint16), wide) for each in (both, both >> 16))
     pairs = join(low, high) * 2.0 ** (wide.exponent_bias - 1)
     shape = list(data.shape)
     shape[packed_axis] *= 2

@@ -66,6 +66,10 @@ class Layout:
         """These index bits, up to the first that is not in registers."""
         return tuple(takewhile(self.registers.__contains__, bits))
 
+    def held_along(self, axis: int) -> Bits:
+        """The index bits of `axis` that are in registers."""
+        return tuple(bit for bit in axis_bits(self.shape, axis) if bit in self.registers)
+
     def run(self, axis: int) -> int:
         """How many neighbours along `axis` a thread holds."""
         return 1 << len(self.leading(axis_bits(self.shape, axis)))

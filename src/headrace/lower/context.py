@@ -129,10 +129,9 @@ class Lowering:
         layout = self.layout(value)
         first: Bits = ()
         if self._warp_operands.get(value) == "a":
-            first = layout.leading([2 * layout.lanes[-1]])
+            first = layout.held_along(-2)[:1]
         elif value in self._warp_operands:
-            along_depth = [bit for bit in axis_bits(value.shape, -2) if bit in layout.registers]
-            first = tuple(along_depth[: log2(8 // value.dtype.itemsize)])
+            first = layout.held_along(-2)[: log2(8 // value.dtype.itemsize)]
         return tuple(dict.fromkeys((*first, *layout.packing)))
 
     @cached_property

@@ -16,13 +16,21 @@ from headrace.optimize.cleanup.orderings import relax_accumulations
 from headrace.optimize.cleanup.ranges import fold_comparisons, mark_natural_divisions
 from headrace.optimize.cleanup.simplify import hoist_divisions, simplify
 from headrace.optimize.counts.producer import weigh_producer
-from headrace.optimize.counts.stages import deepen_pipelines, limit_channels, make_room_for_two, report_shallower
+from headrace.optimize.counts.stages import (
+    deepen_pipelines,
+    deepen_streams,
+    limit_channels,
+    make_room_for_two,
+    report_shallower,
+)
 from headrace.optimize.counts.warps import weigh_warps
 from headrace.optimize.dots.fusion import fuse_accumulators
 from headrace.optimize.dots.matrix_cores import choose_matrix_cores
+from headrace.optimize.dots.narrowing import narrow_dequantisation
 from headrace.optimize.dots.parking import park_operands
 from headrace.optimize.dots.restarts import restart_accumulators
 from headrace.optimize.dots.scaled import place_scaled_dots
+from headrace.optimize.dots.swapping import swap_operands
 from headrace.optimize.dots.tensor_cores import choose_tcgen05_dots
 from headrace.optimize.dots.units import choose_dot_units, choose_warps
 from headrace.optimize.grid.clusters import spread_over_cluster
@@ -30,6 +38,7 @@ from headrace.optimize.grid.order import keep_neighbours_on_a_die, start_longest
 from headrace.optimize.grid.persistence import make_persistent
 from headrace.optimize.grid.sharing import programs_to_a_cta
 from headrace.optimize.layouts.assign import assign_layouts
+from headrace.optimize.layouts.rows import order_rows
 from headrace.optimize.loops.flatten import flatten_loops
 from headrace.optimize.loops.inductions import carry_offsets
 from headrace.optimize.loops.masks import skip_true_masks

@@ -21,6 +21,7 @@ class Options:
     share_ctas: bool = True  # whether very small programs may run several to a CTA
     spread_rows: bool = True  # whether a very long row may be spread over a cluster of CTAs
     overlap_dots: bool = True  # whether one iteration's arithmetic may run under another's dots
+    swap_operands: bool = True  # whether a dot may be computed transposed
     prefetch: bool = True  # whether loops that are not pipelined ask the L2 cache for later trips' data
     widen_rows: bool = True  # whether tiles may be compiled twice or moved, so that most accesses are wide
     alternate: bool = True  # whether two consumers may take a CTA's programs in turn

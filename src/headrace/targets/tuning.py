@@ -99,6 +99,9 @@ class Tuning:
 
     # Loops
     bytes_in_flight: int = 32768  # on a multiprocessor; with fewer, a pipeline of two stages gets a third
+    streamed_rows: int = 32  # a product of no more is bound by memory
+    streamed_bytes: int = 196608  # in the ring of such a product, if it has a multiprocessor to itself
+    deepest_stream: int = 10  # stages; each lengthens the prologue
     unrolled_trips: int = 64
     unrolled_instructions: int = 4096  # before folding, which leaves about what the instruction cache holds
     peel_epilogue: bool = False  # whether a pipeline drains after its loop, and not in further trips of it
@@ -118,6 +121,7 @@ class Tuning:
     recomputed_ops: int = 32  # on whole tiles. Data that takes more, as random numbers do, is converted instead
     conversion_barrier_lines: int = 24  # what a conversion's barrier costs, in lines of global memory
     tight_exchange_bytes: int = 8192  # for one conversion, in a kernel that would not fit otherwise
+    row_order_gain: float = 0.2  # of the reading of a left operand, for which threads take other rows of it
     reduction_chains: int = 4  # independent ones; enough to hide an ALU's latency
     folded_partials: int = 8  # a thread folds so many warps' partial results sooner than lanes can share the work
     read_partials: int = 64  # with more for each thread, a second trip through shared memory is cheaper

@@ -81,7 +81,10 @@ class ThreadBuilder(Division):
             return word & ((1 << bits) - 1), word >> bits
         if word.source and word.source.op == "pair":
             return word.source.args
-        return self.pure("halves", integer(bits, False), (word,), (bits, bits))
+        low, high = self.pure("halves", integer(bits, False), (word,), (bits, bits))
+        low.ones &= word.ones
+        high.ones &= word.ones >> bits
+        return low, high
 
     def repack(self, values: Sequence[Operand], bits: int, new_bits: int) -> list[Operand]:
         """The same bits, lowest first, in registers of another width."""

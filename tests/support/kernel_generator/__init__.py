@@ -21,6 +21,7 @@ from .observers import Observers
 from .statements import Statements
 from .streams import Streams
 from .tiles import Tiles
+from .weights import Weights
 from .writer import FEATURES
 
 _SCRIPT = """\
@@ -95,7 +96,7 @@ def write_script(rng, engine, features=(), small=False):
 
 def write_grid(rng, engine, small=False):
     """A grid of products or, now and then, of very long rows: see grids.py."""
-    kernel = (Rows if rng.randrange(5) == 0 else Grids)(rng, (), small)
+    kernel = rng.choices((Grids, Weights, Rows), (4, 2, 1))[0](rng, (), small)
     kernel.ptx = not engine.startswith("gfx")
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 2, 4, 4, 5)}

@@ -7,8 +7,8 @@ from math import prod
 
 from headrace import ir
 from headrace.layout import Layout, Spread, span
+from headrace.layout.banks import conflict_free_offsets
 from headrace.lower.context import Lowering, Rules, in_order
-from headrace.lower.exchange.banks import conflict_free_offsets
 from headrace.lower.exchange.shared import read_tile, write_tile
 from headrace.thread import Operand, Use
 

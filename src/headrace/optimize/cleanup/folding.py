@@ -38,6 +38,10 @@ def fold(b: Builder, op: Op) -> Value | None:
             return op.source
         case ir.Hint() if constant_of(op.source) is not None:
             return op.source
+        case ir.Arange(size=1):
+            return b.constant(op.start, ir.I32, (1,))
+        case ir.Join() if op.left is op.right and op.left.shape:
+            return b.broadcast(b(ir.Reshape(op.left, (*op.left.shape, 1))), op.result.shape)
         case ir.Broadcast() | ir.Reshape() | ir.Permute():
             return _view(b, op)
         case ir.Load() | ir.Store() | ir.Atomic() | ir.CopyAsync():
@@ -76,8 +80,10 @@ def _casts_exactly(number: float, cast: ir.Cast) -> bool:
     """Whether the cast is known to round nothing. Every float type but one holds the integers up to four."""
     if not cast.source.dtype.is_float and not cast.dtype.is_float:
         return True
-    if not cast.dtype.is_float or ir.E4M3_BIAS15 in (cast.source.dtype, cast.dtype):
+    if ir.E4M3_BIAS15 in (cast.source.dtype, cast.dtype):
         return False
+    if not cast.dtype.is_float:
+        return number in range(5)
     return number in range(-4, 5) or (math.isinf(number) and min(cast.source.dtype.bits, cast.dtype.bits) > 8)
 
 

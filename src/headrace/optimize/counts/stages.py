@@ -12,11 +12,15 @@ from headrace import ir
 from headrace.analysis import Aspect, Guards, Uses, observer_of
 from headrace.analysis.footprint import Footprint, stored_tiles
 from headrace.analysis.pressure import fewest_entry_registers
+from headrace.analysis.work import tile_bytes
 from headrace.ir import For, Kernel, Limits, Remarks
 from headrace.ir.plan import at_least_waves
 from headrace.optimize.counts import model
 from headrace.optimize.counts.demand import Survey
+from headrace.optimize.dots.operands import is_read_in_place
 from headrace.targets import WARPGROUP, Options, Target
+
+_PADDING = 1024  # bytes that a stage may lose to the alignment of its smallest tiles
 
 
 def deepen_pipelines(kernel: Kernel, warps: int, target: Target, remarks: Remarks) -> None:
@@ -36,6 +40,29 @@ def deepen_pipelines(kernel: Kernel, warps: int, target: Target, remarks: Remark
             return
         kernel.launch.stages = stages
         remarks.done(kernel.location, "more stages", f"{stages} in place of {asked}, to hide the latency of memory")
+
+
+def deepen_streams(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
+    """A product of few rows is as quick as its bytes arrive. With a large grid, many resident CTAs keep enough of those
+    in flight. With a small one, each CTA has a multiprocessor to itself, and must do so alone."""
+    launch, footprint, tuning = kernel.launch, Footprint.of(kernel, target), target.tuning
+    if not footprint.trips or not all(trip and is_stream(loop, target) for loop, trip in footprint.trips.items()):
+        return
+    stages = min(tuning.streamed_bytes // max(footprint.trips.values()), tuning.deepest_stream, launch.limits.stages)
+    if stages <= launch.stages or not target.ctas_that_fit(footprint.total(stages)):
+        return
+    if not observer_of(kernel, Aspect.RESIDENCY) and not guards.assume(at_least_waves(1)):
+        reason = f"{stages} in place of {launch.stages}, since the grid is too small for CTAs to share a multiprocessor"
+        remarks.done(kernel.location, "more stages", reason)
+        launch.stages = stages
+
+
+def is_stream(loop: For, target: Target) -> bool:
+    """Whether it is one dot of so few rows or columns that memory, and not the tensor cores, sets its pace."""
+    dots = loop.body.find(ir.Dot)
+    if len(dots) > 1 or stored_tiles(loop) or not _is_long(loop):
+        return False
+    return min(dots[0].result.shape[-2:]) <= target.tuning.streamed_rows
 
 
 def make_room_for_two(kernel: Kernel, warps: int, target: Target, guards: Guards, remarks: Remarks) -> None:
@@ -60,6 +87,8 @@ def limit_channels(
     launch, footprint = kernel.launch, Footprint.of(kernel, target)
     if launch.limits != Limits():
         return
+    if options.choose_counts and options.guards and target.wgmma:
+        _fill_spare_memory(kernel, footprint, warps, target, remarks)
     deepest = max(map(stages_of, footprint.trips), default=0)
 
     def candidates(shallowest: int) -> Iterator[Limits]:
@@ -81,6 +110,36 @@ def limit_channels(
         report_shallower(kernel, deepest, launch.limits.stages, remarks)
 
 
+def _fill_spare_memory(kernel: Kernel, footprint: Footprint, warps: int, target: Target, remarks: Remarks) -> None:
+    """Where threads read a dot's left operand, they need each tile while the dot before still holds its own. Three
+    stages then leave just one on its way. So deepen such a ring as far as that costs no resident CTA."""
+    launch, tuning, asked = kernel.launch, target.tuning, kernel.launch.stages
+    if asked > 3 or not all(loop.num_stages is None and _is_fed_by_threads(loop) for loop in footprint.trips):
+        return
+    registers = fewest_entry_registers(kernel, warps, target) * (warps + WARPGROUP) * target.lanes
+    resident = min(max(target.registers // registers, 1), tuning.most_resident)
+    resident = min(
+        resident, max(target.ctas_that_fit(footprint.total(asked)), 1 + _wants_company(kernel, warps, target))
+    )
+    converted = max((tile_bytes([store.value]) for store in kernel.find(ir.Store)), default=0)
+
+    def wants_more(stages: int) -> bool:
+        is_short = 0 < resident * footprint.rings(stages) < tuning.ping_pong_ring_bytes
+        deeper = footprint.total(stages + 1) + min(converted, Limits.exchange_bytes) + (stages + 1) * _PADDING
+        return is_short and stages < tuning.deepest_stream and target.ctas_that_fit(deeper) >= resident
+
+    while wants_more(launch.stages):
+        launch.stages += 1
+    if launch.stages > asked:
+        reason = f"{launch.stages} in place of {asked}, since threads read each tile a trip before its dot ends"
+        remarks.done(kernel.location, "more stages", reason)
+
+
+def _is_fed_by_threads(loop: For) -> bool:
+    dots = loop.body.find(ir.Dot)
+    return len(dots) == 1 and not is_read_in_place(dots[0].a, 1, lambda load: load.vector)
+
+
 def report_shallower(kernel: Kernel, deepest: int, stages: int, remarks: Remarks) -> None:
     reason = f"{deepest} stages do not fit in shared memory, so there are {stages}"
     remarks.missed(kernel.location, "full depth", reason, "smaller tiles leave room for more")
@@ -89,7 +148,8 @@ def report_shallower(kernel: Kernel, deepest: int, stages: int, remarks: Remarks
 def _trade_stage_for_cta(kernel: Kernel, stages: int, target: Target, guards: Guards, remarks: Remarks) -> bool:
     """A lone warpgroup leaves the multiprocessor idle whenever it waits, so a second CTA is worth a stage, if the
     grid has one to offer."""
-    if not guards.assume(at_least_waves(target.tuning.two_resident_waves)):
+    is_known_small = not guards.allow([at_least_waves(1)])
+    if is_known_small or not guards.assume(at_least_waves(target.tuning.two_resident_waves)):
         return False
     remarks.done(kernel.location, "occupancy", f"{stages} stages, so that two CTAs share a multiprocessor")
     return True

@@ -36,7 +36,7 @@ def choose_dot_units(kernel: Kernel, target: Target, warps: int, remarks: Remark
         if not isinstance(op, Dot) or op.unit:
             return None
         obstacle = _wgmma_obstacle(op, target, warps)
-        dtype = _warp_mma_type(op, target) if obstacle else tensor_core_type(op, native_fp8=True)
+        dtype = warp_mma_type(op, target) if obstacle else tensor_core_type(op, native_fp8=True)
         if dtype is None:
             remarks.missed(op.location, "tensor cores", f"they cannot multiply {op.a.dtype} exactly at this size")
         elif obstacle and target.wgmma:
@@ -49,7 +49,7 @@ def choose_dot_units(kernel: Kernel, target: Target, warps: int, remarks: Remark
 
 def unit_for(dot: Dot, target: Target, warps: int) -> str:
     if _wgmma_obstacle(dot, target, warps):
-        return "mma_sync" if _warp_mma_type(dot, target) else "fma"
+        return "mma_sync" if warp_mma_type(dot, target) else "fma"
     return "wgmma" if tensor_core_type(dot, native_fp8=True) else "fma"
 
 
@@ -74,7 +74,7 @@ def tensor_core_type(dot: Dot, native_fp8: bool) -> ir.DType | None:
     return dtype if native and dot.acc.dtype.bits <= 32 and dot.a.shape[-1] * dtype.itemsize >= 32 else None
 
 
-def _warp_mma_type(dot: Dot, target: Target) -> ir.DType | None:
+def warp_mma_type(dot: Dot, target: Target) -> ir.DType | None:
     """The same for `mma.sync`. Operands that it cannot take as 8-bit floats are widened."""
     types = tensor_core_type(dot, native_fp8=True), tensor_core_type(dot, native_fp8=False)
     return next((dtype for dtype in types if dtype and dtype.name in target.warp_mma_types), None)
@@ -96,6 +96,8 @@ def _wgmma_obstacle(dot: Dot, target: Target, warps: int) -> str | None:
         return f"it needs four warps or more, and there are {warps}"
     if obstacle := shape_obstacle(dot):
         return obstacle
+    if dot.depth_run:
+        return "with so few rows, mma.sync is quicker: it lets each thread unpack whole words"
     if wgmma_registers(widest_wgmma(dot, warps), target) > target.registers // (warps * target.lanes):
         return f"with {warps} warps, a thread has too few registers for one instruction's accumulators"
     return None

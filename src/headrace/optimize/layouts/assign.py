@@ -9,7 +9,7 @@ from headrace.ir import Block, Effect, Kernel, Op, Value
 from headrace.layout import Layout
 from headrace.optimize.cleanup.dead import remove_dead_code
 from headrace.optimize.layouts.dots import scale_layouts
-from headrace.optimize.layouts.homes import Homes, Wish
+from headrace.optimize.layouts.homes import Homes, Wish, needs
 from headrace.targets import Target
 
 
@@ -98,7 +98,7 @@ class _Assigner:
                 wanted = dict.fromkeys(op.operands, homes.of(op.operands[0]))
                 layout = homes.of(op.sources[0]).without(op.axis) if isinstance(op, ir.Reduce) else layout
         if layout:
-            wanted |= homes.needs(op, layout)
+            wanted |= needs(op, layout)
         op.map_operands(lambda value: self.fetch(value, wanted.get(value) or homes.of(value), op.location))
         for result in op.results:
             result.layout = layout if result.is_tile else None
@@ -140,7 +140,7 @@ class _Assigner:
         return result
 
     def repeat(self, op: Op, layout: Layout) -> Value:
-        twin = op.clone({value: self.fetch(value, at, op.location) for value, at in self.homes.needs(op, layout)})
+        twin = op.clone({value: self.fetch(value, at, op.location) for value, at in needs(op, layout)})
         twin.result.layout = layout
         self.scopes[-1].runs[-1].append(twin)
         return twin.result

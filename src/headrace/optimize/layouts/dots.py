@@ -25,14 +25,31 @@ class DotLayouts:
 
 def dot_layouts(dot: Dot, lanes: int, warps: int, by_rows: bool) -> DotLayouts:
     """With `by_rows`, each warp gets whole rows if it can, so that the result can be the next dot's left operand."""
-    return layouts_of_shapes(
-        dot.unit, dot.a.shape, dot.b.shape, dot.a.dtype.itemsize, lanes, warps, by_rows, dot.fragment
+    shapes, by_rows = (dot.a.shape, dot.b.shape), by_rows or dot.depth_run is not None
+    usual = layouts_of_shapes(
+        dot.unit, *shapes, dot.a.dtype.itemsize, lanes, warps, by_rows, dot.fragment, dot.depth_run
     )
+    if not dot.row_order:
+        return usual
+    return DotLayouts(_with_rows(usual.result, dot.row_order), _with_rows(usual.a, dot.row_order), usual.b)
+
+
+def _with_rows(layout: Layout, order: tuple[int, ...]) -> Layout:
+    rows, columns = axis_bits(layout.shape, 0), axis_bits(layout.shape, 1)
+    return layout.moved(layout.shape, dict(zip(rows + columns, (*(rows[i] for i in order), *columns), strict=True)))
 
 
 @cache
 def layouts_of_shapes(
-    unit: str, a: Shape, b: Shape, itemsize: int, lanes: int, warps: int, by_rows: bool, core: Fragment | None = None
+    unit: str,
+    a: Shape,
+    b: Shape,
+    itemsize: int,
+    lanes: int,
+    warps: int,
+    by_rows: bool,
+    core: Fragment | None = None,
+    depth_run: int | None = None,
 ) -> DotLayouts:
     shape = (*a[:-1], b[-1])
     result = _result_layout(unit, shape, lanes, warps, by_rows, core)
@@ -48,7 +65,7 @@ def layouts_of_shapes(
             return replace(operand, lanes=core.operand_lanes(outer, depth))
         # A lane holds four bytes of depth, and four lanes in a row hold the same row or column.
         # Beside an operand that is packed two to a byte, it holds as many elements, which is eight bytes.
-        held = 4 // itemsize * operand.shape[depth_axis] // min(a[-1], b[-2])
+        held = depth_run or 4 // itemsize * operand.shape[depth_axis] // min(a[-1], b[-2])
         return replace(operand, lanes=(*depth[log2(held) :][:2], *padded(outer, 3)))
 
     return DotLayouts(result, on_lanes(left, -2, -1), on_lanes(right, -1, -2))
@@ -129,7 +146,7 @@ def ring_layouts(
     within each thread.
     """
     for op in ops:
-        if isinstance(op, Dot) and op.fragment:
+        if isinstance(op, Dot) and (op.fragment or op.depth_run):
             wanted = (op.a, of_dot(op).a), (op.b, of_dot(op).b)
             yield from (wish for wish in wanted if any(isinstance(at, _MADE_TO_FIT) for at in _origins(wish[0], uses)))
         if isinstance(op, Dot):

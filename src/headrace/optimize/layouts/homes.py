@@ -56,6 +56,7 @@ class Homes:
                 for value in (*names[1:], *sources):
                     self._merged[names[0]].append(value)
                     self._merged[value].append(names[0])
+        self._carried = {value for op in self._ops if isinstance(op, ir.For) for value in op.body.yields}
         self._by_rows = sum(isinstance(op, ir.Dot) for op in self._ops) > 1
         self._reduces = any(isinstance(op, ir.Reduce) for op in self._ops)
         self._homes: dict[Value, Layout] = dict(self.given)
@@ -96,7 +97,9 @@ class Homes:
             return self.given[access.pointer]
         data = _data_of(access)
         home = self._homes.get(data) if data else None
-        if home and (self.suits(access, home) or not self.given.keys().isdisjoint(access.results)):
+        # To convert a vector that a loop loads for its next trip would be to wait for it.
+        travels = isinstance(access, ir.Load) and data in self._carried and max(data.shape) == prod(data.shape)
+        if home and (travels or self.suits(access, home) or not self.given.keys().isdisjoint(access.results)):
             return home
         best = self._coalesced(access)
         bytewise = ir.pointee_of(access.pointer).bits == 8 and best.vector
@@ -109,27 +112,6 @@ class Homes:
         conversion = self._target.tuning.conversion_barrier_lines + moved
         return _lines(access, layout, line) <= _lines(access, best, line) + conversion
 
-    def needs(self, op: Op, layout: Layout) -> list[Wish]:
-        """The layouts in which `op` needs its tiles, in order to give its results in `layout`."""
-        match op:
-            case ir.Broadcast() if op.source.shape:
-                return [(op.source, layout.collapsed(op.source.shape))]
-            case ir.Reshape():
-                layout = layout.reshaped(op.source.shape)
-            case ir.Permute():
-                layout = layout.permuted(tuple(op.order.index(axis) for axis in range(len(op.order))))
-            case ir.Join():
-                layout = layout.without(len(op.left.shape))
-            case ir.Split():
-                layout = layout.paired()
-            case ir.Gather():
-                return [(op.index, layout)]
-            case ir.Elementwise() | ir.Access() | ir.Scan() | ir.Copy() | ir.GatherShared():
-                pass
-            case _:
-                return []
-        return [(value, layout) for value in op.operands if value.is_tile]
-
     def _find_cheap(self) -> set[Value]:
         # Folding a tile needs one definite layout for it.
         folded = {value for op in self._ops if isinstance(op, ir.Combining) for value in op.operands}
@@ -141,12 +123,19 @@ class Homes:
             plain = ir.is_plain(op) or isinstance(op, ir.Copy | _VIEW)
             if isinstance(op, ir.Constant | ir.Arange | ir.Broadcast):
                 depth[op.result] = 1 + max((depth.get(value, 0) for value in op.operands), default=0)
+            elif self._moves_along(op) and op.operands[0] not in depth and op.operands[1] in depth:
+                depth[op.result] = 1 + depth[op.operands[1]]
             elif plain and op.result not in folded:
                 below = max(depth.get(value, _DEEPEST) if value.shape else 0 for value in op.operands)
                 ops = frozenset([op]).union(*(work[value] for value in op.operands)) if below < _DEEPEST else ()
                 if ops and (len(ops) <= self._target.tuning.recomputed_ops or op in self._addressing):
                     depth[op.result], work[op.result] = below + 1, frozenset(ops)
         return set(depth)
+
+    def _moves_along(self, op: Op) -> bool:
+        """Whether `op` advances a vector of pointers that its loop does not change, and so would convert only once."""
+        is_vector = isinstance(op, ir.Offset) and len(op.result.shape) == 1
+        return is_vector and self._uses.outermost_site(op, op.operands[:1]) is not op
 
     @cached_property
     def _addressing(self) -> set[Op | Value]:
@@ -190,7 +179,7 @@ class Homes:
                 busy_writer = op.effects & ir.Effect.WRITES and depth == deepest and vector.width < widest
                 written = bits if busy_writer and min(run, vector.width) * bits >= 8 * WIDEST_ACCESS else 0
                 rank = _Rank(prod(layout.shape), vector.run > 1, run > 1, written, vector.width, depth)
-                yield rank, [(data, layout)] if data and data not in self._cheap else self.needs(op, layout)
+                yield rank, [(data, layout)] if data and data not in self._cheap else needs(op, layout)
             elif isinstance(op, ir.ReadShared | ir.WriteShared):
                 data = op.result if isinstance(op, ir.ReadShared) else op.value
                 rank = _Rank(prod(data.shape), True, True, 0, 16 // data.dtype.itemsize, -1)
@@ -204,7 +193,7 @@ class Homes:
                 continue
             if value in self._cheap and value.op:
                 self._offered.add(wish)
-                queue += self.needs(value.op, layout)
+                queue += needs(value.op, layout)
             elif self._homes.setdefault(value, layout) == layout:
                 self._offered.add(wish)
                 queue += self._neighbours(value, layout)
@@ -216,14 +205,14 @@ class Homes:
         if isinstance(value.op, ir.Dot):
             yield value.op.acc, layout
         elif value.op is not None:
-            yield from self.needs(value.op, self.of_access(value.op) if isinstance(value.op, ir.Access) else layout)
+            yield from needs(value.op, self.of_access(value.op) if isinstance(value.op, ir.Access) else layout)
             if isinstance(value.op, ir.Elementwise | ir.Combining | ir.Split):
                 yield from ((sibling, layout) for sibling in value.op.results)
         for user in self._uses.users[value]:
             after = layout
             match user:
                 case ir.Store() | ir.Atomic() if value is user.value:
-                    yield from self.needs(user, self.of_access(user))
+                    yield from needs(user, self.of_access(user))
                     continue
                 case ir.Reduce():
                     yield from ((source, layout) for source in user.sources)
@@ -252,6 +241,28 @@ class Homes:
         if isinstance(access, ir.CopyAsync):
             return _copy_layout(ir.buffer_of(access.view), vector.width, self._lanes, self._warps)
         return self._blocked(shape, vector.axis, vector.width)
+
+
+def needs(op: Op, layout: Layout) -> list[Wish]:
+    """The layouts in which `op` needs its tiles, in order to give its results in `layout`."""
+    match op:
+        case ir.Broadcast() if op.source.shape:
+            return [(op.source, layout.collapsed(op.source.shape))]
+        case ir.Reshape():
+            layout = layout.reshaped(op.source.shape)
+        case ir.Permute():
+            layout = layout.permuted(tuple(op.order.index(axis) for axis in range(len(op.order))))
+        case ir.Join():
+            layout = layout.without(len(op.left.shape))
+        case ir.Split():
+            layout = layout.paired()
+        case ir.Gather():
+            return [(op.index, layout)]
+        case ir.Elementwise() | ir.Access() | ir.Scan() | ir.Copy() | ir.GatherShared():
+            pass
+        case _:
+            return []
+    return [(value, layout) for value in op.operands if value.is_tile]
 
 
 def _data_of(access: ir.Access) -> Value | None:

@@ -8,15 +8,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from headrace.backends.nvidia.numbers import fp8
-from headrace.backends.nvidia.numbers.packing import Pair, by_pairs, instruction, origin, permute_bytes, place_of
+from headrace.backends.nvidia.numbers.fields import fields_to_halves
+from headrace.backends.nvidia.numbers.packing import (
+    Pair,
+    by_pairs,
+    byte_of,
+    instruction,
+    origin,
+    pair_of_bytes,
+    permute_bytes,
+)
 from headrace.backends.nvidia.text.spelling import type_name
-from headrace.ir import BF16, E4M3, E5M2, F16, F32, F64, I8, U8, Cast, DType
+from headrace.ir import BF16, E4M3, E5M2, F16, F32, F64, I8, I32, U8, U32, Bitcast, Cast, DType
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.ops import float8
 from headrace.targets import Target
-from headrace.thread import Operand, ThreadBuilder
+from headrace.thread import Operand, Reg, ThreadBuilder
 from headrace.thread.floats import encode
-from headrace.thread.integers import ones, split
+from headrace.thread.integers import ones, split, widened_from
 
 RULES = Rules()
 
@@ -27,6 +36,21 @@ _NATIVE_FP8 = {E4M3: "e4m3x2", E5M2: "e5m2x2"}
 def cast(cx: Lowering, op: Cast) -> None:
     caster, source = Caster(cx.b, cx.target), op.source.dtype
     by_pairs(cx, op, lambda pair: caster.convert(pair, source, op.dtype, op.toward_zero))
+
+
+@RULES.rule(Bitcast)
+def bitcast(cx: Lowering, op: Bitcast) -> None:
+    """Floats that are put together in the halves of an integer are handed on as those halves, to be used in pairs."""
+
+    def as_half(value: Operand) -> Operand:
+        word, _ = widened_from(value, U32, I32) or (0, None)
+        if not isinstance(word, Reg):
+            return value
+        if word.source and word.source.op == "shr" and word.source.args[1] == 16:
+            return cx.b.halves(word.source.args[0], 16)[1]
+        return cx.b.halves(word, 16)[0]
+
+    cx[op.result] = list(map(as_half, cx[op.source])) if op.dtype in (F16, BF16) else cx[op.source]
 
 
 class Caster:
@@ -45,6 +69,9 @@ class Caster:
         if source is BF16 and dtype.bits > 1:
             return self.convert([self._bf16_to_f32(value) for value in pair], F32, dtype, toward_zero)
         if pair[0] is not pair[1]:
+            has_pairs = dtype is F16 or (dtype is BF16 and self.target.ampere_arithmetic)
+            if source.is_integer and has_pairs and (word := fields_to_halves(b, pair, source, dtype)):
+                return b.halves(word, 16)
             if source is F32 and dtype in (F16, BF16) and self.target.ampere_arithmetic:
                 opcode = f"cvt.{'rz' if toward_zero else 'rn'}.{type_name(dtype)}x2.f32"
                 return b.halves(instruction(b, opcode, pair[::-1]), 16)
@@ -69,18 +96,14 @@ class Caster:
     def _bytes_to_floats(self, pair: Pair, source: DType, dtype: DType) -> Pair:
         """A byte is put in the low bits of a power of two, which is then subtracted. That is four times as quick as
         the conversion unit. A signed byte is first made unsigned by adding 128."""
-        b, bias = self.b, 128 * source.is_signed
-        word, half = place_of(b, b.pair(pair[0], pair[1], 8))
-        word, low, high = b.xor(word, bias * 0x0101_0101), 2 * half, 2 * half + 1
-        if dtype is F16:
-            biased = permute_bytes(b, word, encode(1024, F16), (low, 5, high, 5))
-            return b.halves(instruction(b, "sub.rn.f16x2", (biased, encode(1024 + bias, F16) * 0x1_0001)), 16)
-        raised = (permute_bytes(b, word, encode(2**23, F32), (byte, 5, 6, 7)) for byte in (low, high))
-        floats = [b.compute("sub", F32, value, encode(2**23 + bias, F32)) for value in raised]
-        return floats if dtype is F32 else b.halves(permute_bytes(b, floats[0], floats[1], (2, 3, 6, 7)), 16)
+        b, bias, floats = self.b, 128 * source.is_signed, []
+        for word, byte in (byte_of(b, value) for value in pair):
+            raised = permute_bytes(b, b.xor(word, bias * 0x0101_0101), encode(2**23, F32), (byte, 5, 6, 7))
+            floats.append(b.compute("sub", F32, raised, encode(2**23 + bias, F32)))
+        return self.convert(floats, F32, dtype)
 
     def _fp8_to_f16(self, pair: Pair, source: DType) -> Operand:
-        both = self.b.pair(pair[0], pair[1], 8)
+        both = pair_of_bytes(self.b, pair)
         if source is E4M3 and self.target.fp8_casts:  # e5m2 is the high byte of an f16, which is quicker still
             return instruction(self.b, "cvt.rn.f16x2.e4m3x2", (both,), 16)
         return fp8.widen(self.b, both, source)

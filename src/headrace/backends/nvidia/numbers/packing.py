@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from headrace.ir import U16, Op
+from headrace.ir import U8, U16, Op
 from headrace.layout import Layout
 from headrace.lower.context import Lowering, in_order
 from headrace.thread import Code, Instr, Kind, Operand, ThreadBuilder
@@ -44,6 +44,23 @@ def place_of(b: ThreadBuilder, value: Operand) -> tuple[Operand, int]:
     """A 32-bit word that has this 16-bit value in it, and the half, 0 or 1, where."""
     word, half = origin(value)
     return (b.resize(value, U16, 32), 0) if half is None else (word, half)
+
+
+def byte_of(b: ThreadBuilder, value: Operand) -> tuple[Operand, int]:
+    """A 32-bit word that has this byte in it, and where."""
+    piece, in_piece = origin(value)
+    if in_piece is None:
+        return b.resize(value, U8, 32), 0
+    word, half = place_of(b, piece)
+    return word, 2 * half + in_piece
+
+
+def pair_of_bytes(b: ThreadBuilder, pair: Pair) -> Operand:
+    """As a 16-bit value. That takes one instruction at most, whichever words they came in."""
+    if is_packed(pair) or any(origin(value)[1] is None for value in pair):
+        return b.pair(pair[0], pair[1], 8)
+    (low, first), (high, second) = (byte_of(b, value) for value in pair)
+    return b.halves(permute_bytes(b, low, high, (first, 4 + second, 0, 0)), 16)[0]
 
 
 def instruction(b: ThreadBuilder, opcode: str, args: Sequence[Operand], bits: int = 32, width: int = 32) -> Operand:

@@ -27,7 +27,7 @@ class Fragments(DotOperands):
         self.step = 256 // self.bits
         self.sum_type = {ir.F32: "f32", ir.F16: "f16"}.get(op.acc.dtype, "s32")
         self.types = f"{self.sum_type}.{_TYPES[op.a.dtype]}.{_TYPES[op.b.dtype]}"
-        self.lower_rows = (*axis_bits(op.acc.shape, -2), 0, 0, 0, 0)[3]  # zero if there are none: the upper ones repeat
+        self.lower_rows = (*self.layout.held_along(-2), 0)[0]  # zero if there are none: the upper ones repeat
         self.columns = (*axis_bits(op.acc.shape, -1), 0)
 
     def instruction_tiles(self, *further_columns: int) -> list[list[int]]:

@@ -4,7 +4,7 @@
     %a = load %x + %rows         ->    %a = load %x + %rows      @ stage=1     copied: as far ahead as there is room
     dot %a, ...                        dot %a, ...               @ stage=3
 
-Only loads that feed a dot run ahead, unless the loop has a `num_stages` of its own.
+Only loads that feed a dot, and its scales, run ahead, unless the loop has a `num_stages` of its own.
 """
 
 from __future__ import annotations
@@ -50,7 +50,8 @@ def prefetch(graph: LoopGraph, stages: int, remarks: Remarks) -> Schedule | None
     # Where a producer supplies the tiles, the scalars that are left are worth running ahead too.
     has_producer = any(isinstance(op, ir.MbarrierWait) for op in graph.ops)
     every_load = has_producer or loop.num_stages is not None
-    wanted = [load for load in loads if every_load or load in feeding_dots]
+    scales = _scales(graph, loads) if any(load in feeding_dots for load in loads) else []
+    wanted = [load for load in loads if every_load or load in feeding_dots or load in scales]
 
     def is_worthwhile(load: Op) -> bool:
         return has_producer or bool(load.result.shape)
@@ -67,6 +68,13 @@ def prefetch(graph: LoopGraph, stages: int, remarks: Remarks) -> Schedule | None
         return None
     report_pipelined(loop, max(distances.values()) + 1, len(distances), remarks)
     return _place(graph, distances)
+
+
+def _scales(graph: LoopGraph, loads: list[Op]) -> list[Op]:
+    """The vectors and scalars that a lone dot's result may be scaled by. Each trip would otherwise wait for them."""
+    if sum(map(has_dot, graph.ops)) != 1:
+        return []
+    return [load for load in loads if sum(side > 1 for side in load.result.shape) <= 1]
 
 
 def _distances(graph: LoopGraph, loads: list[Op], most: int, remarks: Remarks) -> dict[Op, int]:

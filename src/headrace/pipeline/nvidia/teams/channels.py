@@ -92,8 +92,10 @@ class Channel:
             if crossing.readers[team].in_registers:
                 received[crossing.value] = _read(b, crossing, view)
         if reader.last:
+            if threads_read_tma and self.ring.empty:  # now, rather than between one dot and the next
+                b.add(ir.ProxyFence())
             b = edits.after(reader.last).in_partition(team)
-        self.ring.release_oldest(b, when, fence=threads_read_tma)
+        self.ring.release_oldest(b, when, fence=threads_read_tma and not reader.last)
         return received
 
 

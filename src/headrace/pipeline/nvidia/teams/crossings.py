@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from headrace import ir
 from headrace.analysis import Uses
 from headrace.analysis.depth import slots_for_lag
-from headrace.ir import Buffer, Effect, For, Kernel, Op, Placement, Value
+from headrace.ir import Block, Buffer, Effect, For, Kernel, Op, Placement, Value
 from headrace.layout import Swizzle
 from headrace.pipeline.nvidia.buffers.copies import buffer_for_load, can_copy_asynchronously, unswizzled_buffer
 from headrace.pipeline.nvidia.buffers.operands import CopiedScales, DotOperand, operands_by_tile
@@ -73,14 +73,37 @@ class Division:
 
     def crossings(self) -> list[list[Crossing]]:
         """All of them, in groups that can travel together: loads that the same ops need first and last."""
+        sent = ((value, op, sender) for op, sender in self.team.items() for value in op.results)
+        crossings = [crossing for each in sent if (crossing := self._crossing(*each))]
+        if len(self.warps) == 2 and all(crossing.load for crossing in crossings):
+            self._widen_spans(crossings)
         groups: dict[Hashable, list[Crossing]] = defaultdict(list)
-        for op, sender in self.team.items():
-            for value in op.results:
-                if crossing := self._crossing(value, op, sender):
-                    when = op.when if isinstance(op, ir.LoadBox) else None
-                    spans = tuple((team, r.first, r.leading, r.last) for team, r in crossing.readers.items())
-                    groups[self.uses.block[op], sender, when, spans if crossing.load else value].append(crossing)
+        for crossing in crossings:
+            op = crossing.source
+            when = op.when if isinstance(op, ir.LoadBox) else None
+            spans = tuple((team, r.first, r.leading, r.last) for team, r in crossing.readers.items())
+            groups[self.uses.block[op], crossing.sender, when, spans if crossing.load else crossing.value].append(
+                crossing
+            )
         return list(groups.values())
+
+    def _widen_spans(self, crossings: list[Crossing]) -> None:
+        """In a loop of one dot, let scales and packed weights keep their slots just as long as the other operand does.
+
+        One wait and one release then serve the whole trip. They are on the way from each dot to the next.
+        """
+        by_trip: dict[Block, list[Reader]] = defaultdict(list)
+        for crossing in crossings:
+            reader, source = crossing.readers.get(DEFAULT), crossing.source
+            if reader and reader.leading and crossing.load and not _filling(crossing.load) and not source.placement:
+                by_trip[self.uses.block[source]].append(reader)
+        for block, readers in by_trip.items():
+            dots = block.find(ir.Dot)
+            if isinstance(self.uses.owner.get(block), For) and len(dots) == 1 and dots[0] in block.ops:
+                leading = min((reader.leading for reader in readers if reader.leading), key=block.ops.index)
+                last = dots[0] if any(reader.last for reader in readers) else None
+                for reader in readers:
+                    reader.first, reader.leading, reader.last = leading, leading, last
 
     def depth(self, crossing: Crossing, stages_of: Callable[[For], int]) -> int:
         """The slots of a value's ring, from how many trips its readers may be behind its sender."""

@@ -14,8 +14,10 @@ from itertools import zip_longest
 from math import inf, prod
 from typing import NamedTuple
 
-from headrace.layout import Bits, Layout, bits_of, log2
+from headrace.layout.bits import Bits, bits_of, log2
+from headrace.layout.distributed import Layout
 from headrace.layout.matrices import matrix_for
+from headrace.layout.shared import contiguous_bits
 
 _SERVING = 128
 _MOVE = 0.5  # what an instruction that rearranges registers costs, where an access or a serving costs 1
@@ -46,6 +48,12 @@ def conflict_free_offsets(
         if cost < least:
             least, best = cost, offsets
     return best
+
+
+def read_cost(layout: Layout, offsets: dict[int, int], itemsize: int) -> float:
+    """The accesses and servings that it takes to read a tile that is arranged already, where matrices may be loaded."""
+    side = _side(layout, contiguous_bits(offsets, itemsize), itemsize, matrices=True)
+    return side.cost * _conflicts(offsets, side.serving)
 
 
 def _lowest_bits(writer: Layout, reader: Layout, itemsize: int) -> Iterator[Bits]:
