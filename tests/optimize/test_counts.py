@@ -77,7 +77,11 @@ def test_a_stage_is_given_up_for_a_second_cta_if_there_is_one(depth, waves, chos
 
 @pytest.mark.parametrize("extra", [None, "decode"])
 def test_a_loop_that_mostly_computes_its_operands_gets_no_producer(extra):
-    assert bool(launch_of(64, 16, 64, EXTRA=extra).find(ir.Team)) == (extra is None)
+    assert bool(launch_of(64, 64, 64, EXTRA=extra).find(ir.Team)) == (extra is None)
+
+
+def test_neither_does_a_plain_product_of_few_columns():
+    assert not launch_of(64, 16, 64).find(ir.Team)
 
 
 def test_a_rows_bits_do_not_depend_on_the_grid():

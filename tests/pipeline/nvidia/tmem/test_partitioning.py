@@ -88,7 +88,7 @@ def test_each_specialised_loop_gets_a_tag_and_one_with_no_load_and_no_mma_is_lef
 
 @pytest.mark.parametrize(("chip", "lags"), [("sm_90", (0, 0)), ("sm_100", (0, 0, 1))])
 def test_a_loop_that_is_specialised_unasked_gets_a_tag_too(chip, lags):
-    (loop,) = partitioned(gemm, *gemm_arguments(3), chip=chip, specialize=True).find(ir.For)
+    (loop,) = partitioned(gemm, *gemm_arguments(3, N=64), N=64, chip=chip, specialize=True).find(ir.For)
 
     assert loop.partitions == ir.Partitions(0, lags)
 
