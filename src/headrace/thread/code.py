@@ -94,6 +94,12 @@ class Code:
                 for code in node.codes:
                     yield from code.walk()
 
+    def operands(self) -> Iterator[Operand]:
+        """All that it uses or yields, at any depth. Predicates are left out."""
+        for node in self.nodes:
+            yield from operands_of(node)
+        yield from self.yields
+
 
 @dataclass(eq=False, slots=True)
 class Loop:
@@ -120,6 +126,7 @@ class Branch:
     results: Sequence[Reg] = ()
     uniform: bool = True
     final: bool = False  # whether the threads that take it end there
+    brief: bool = False  # whether it only chooses how a few values are computed
 
     @property
     def codes(self) -> tuple[Code, ...]:
@@ -172,3 +179,13 @@ class Touch:
 
 
 Node = Instr | Loop | Branch | Touch
+
+
+def operands_of(node: Node) -> Iterator[Operand]:
+    """Those of the code inside it too. Predicates are left out."""
+    if isinstance(node, Instr):
+        yield from node.args
+    elif isinstance(node, Loop | Branch):
+        yield from node.inits if isinstance(node, Loop) else ()
+        for code in node.codes:
+            yield from code.operands()

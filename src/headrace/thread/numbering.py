@@ -102,6 +102,7 @@ class Emitter:
         widths: Sequence[int] = (),
         uniform: bool = True,
         final: bool = False,
+        brief: bool = False,
     ) -> Sequence[Operand]:
         """A branch whose arms are what the two functions build and return."""
         if not isinstance(condition, Reg):
@@ -113,5 +114,5 @@ class Emitter:
             arms.append(arm)
         self.code = outer
         results = [Reg(bits, outer) for bits in widths]
-        outer.nodes.append(Branch(condition, arms[0], arms[1], results, uniform, final))
+        outer.nodes.append(Branch(condition, arms[0], arms[1], results, uniform, final, brief))
         return results

@@ -1,20 +1,25 @@
 """Unpacking loaded words as late as possible.
 
 Kernels often widen their weights at once and use them after a reduction. The assembler moves little past a barrier, so
-they would take twice the registers all that while.
+they would take twice the registers all that while. Nor does it move anything past a branch, of which a library function
+may have one for every few elements.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
-from headrace.thread.code import Code, Instr, Kind, Node, Operand, Reg, Touch
+from headrace.thread.code import Branch, Code, Instr, Kind, Node, Operand, Reg, Touch
 
 _UNPACKING = ("halves", "shl", "and", "cast")
 
 
 def sink_unpacking(code: Code) -> None:
-    """Move each instruction that unpacks a load down to its first use, but not past control flow."""
+    """Move each instruction that unpacks a load down to its first use, but past no branch that is not `brief`.
+
+    Where there are such branches, whatever is computed from an unpacked value alone goes down with it.
+    """
+    has_brief_branches = any(isinstance(node, Branch) and node.brief for node in code.nodes)
     nodes: list[Node] = []
     waiting: dict[Instr, None] = {}
 
@@ -25,12 +30,18 @@ def sink_unpacking(code: Code) -> None:
                 place(map(_source, instr.args))
                 nodes.append(instr)
 
+    def follows_one(instr: Instr) -> bool:
+        sources = {arg.source for arg in instr.args if isinstance(arg, Reg)}
+        return instr.kind is Kind.PURE and len(sources) == 1 and sources <= waiting.keys()
+
     for node in code.nodes:
-        if isinstance(node, Instr) and _unpacks(node):
+        if isinstance(node, Instr) and (_unpacks(node) or (has_brief_branches and follows_one(node))):
             waiting[node] = None
             continue
         if isinstance(node, Instr) and _may_be_crossed(node):
             place(map(_source, (*node.args, node.when or 0)) if waiting else ())
+        elif isinstance(node, Branch) and node.brief:
+            place(map(_source, (node.condition, *(operand for arm in node.codes for operand in arm.operands()))))
         elif not isinstance(node, Touch):
             place(list(waiting))
             for inner in () if isinstance(node, Instr) else node.codes:

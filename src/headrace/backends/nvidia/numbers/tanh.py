@@ -45,6 +45,6 @@ def lower(cx: Lowering, op: Extern, library: Callable[[Operand], Operand]) -> No
         small = b.compare("lt", F32, largest, _SMALL)
         (all_small,) = b.asm("vote.sync.all.pred $0, $1, 0xffffffff;", [small], [1], kind=Kind.READ)
         arms = (lambda: [polynomial(x) for x in pack]), (lambda: [library(x) for x in pack])
-        return [b.branch(all_small, *arms, [32] * _PACK)]
+        return [b.branch(all_small, *arms, [32] * _PACK, brief=True)]
 
     in_packs(cx, op, _PACK, compute)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from headrace.thread import Branch, Code, Instr, Loop, Node, Operand, Reg
+from headrace.thread.code import operands_of
 
 _Move = tuple[Reg, Operand]  # to, from
 
@@ -51,26 +52,10 @@ def unpack_late(code: Code) -> None:
             continue
         for inner in node.codes if isinstance(node, Loop | Branch) else ():
             unpack_late(inner)
-        place(_operands(node))
+        place(operands_of(node))
         nodes.append(node)
     place(code.yields)
     code.nodes = nodes
-
-
-def _operands(node: Node) -> Iterator[Operand]:
-    """Those of the code inside it too. Predicates are left out."""
-    if isinstance(node, Instr):
-        yield from node.args
-    elif isinstance(node, Loop | Branch):
-        yield from node.inits if isinstance(node, Loop) else ()
-        for code in node.codes:
-            yield from _used_in(code)
-
-
-def _used_in(code: Code) -> Iterator[Operand]:
-    for node in code.nodes:
-        yield from _operands(node)
-    yield from code.yields
 
 
 def _moves(code: Code) -> Iterator[_Move]:
@@ -121,7 +106,7 @@ class _Liveness:
                 ends = ((arm, self._write(node.results, arm.yields, live)) for arm in node.codes)
                 live = set().union(*(self._before(arm, end) for arm, end in ends))
             elif isinstance(node, Loop):
-                outside = {reg for reg in self._among(_used_in(node.body)) if reg.code.depth < node.body.depth}
+                outside = {reg for reg in self._among(node.body.operands()) if reg.code.depth < node.body.depth}
                 end = self._write(node.results, node.carried, live) | outside | self._among(node.carried)
                 self._before(node.body, self._write(node.carried, node.body.yields, end))
                 live = self._write(node.carried, node.inits, end)
