@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from headrace import ir
 from headrace.analysis import Uses
+from headrace.analysis.footprint import stored_tiles
 from headrace.analysis.uses import merges
 from headrace.ir import Dot, Kernel, Op, Value
 
@@ -35,8 +36,14 @@ def free_accumulations(kernel: Kernel, uses: Uses) -> Iterator[Accumulation]:
     for tiles in found:
         own = [dot for dot in dots if dot.result in tiles]
         is_first = all(operands[dot].isdisjoint(dots) for dot in own)
-        if is_first and claimed.isdisjoint(tiles) and len(own[0].result.shape) == 2:
+        if is_first and claimed.isdisjoint(tiles) and all(_only_accumulates(dot, uses) for dot in own):
             yield Accumulation(own, tiles)
+
+
+def _only_accumulates(dot: Dot, uses: Uses) -> bool:
+    """Whether its loop leaves all storing for later. Else the layout that suits the dot may cost more than it saves."""
+    loop = uses.innermost_loop(dot)
+    return isinstance(loop, ir.For) and not stored_tiles(loop) and len(dot.result.shape) == 2
 
 
 def follows_layout(op: Op) -> bool:

@@ -84,7 +84,7 @@ class _Judge:
 
     def is_renewed(self, dot: Dot) -> bool:
         """Whether a loop makes the right operand anew for each product."""
-        return bool(self.uses.loop_depth(dot)) and self.uses.outermost_site(dot, [dot.b]) is dot
+        return self.uses.outermost_site(dot, [dot.b]) is dot
 
     def is_in_place(self, operand: Value, depth_axis: int) -> bool:
         return is_read_in_place(operand, depth_axis, lambda load: self.alignment.vector(load))
