@@ -27,10 +27,10 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 from fuzzing.shrinking import cut_down
 from fuzzing.workers import Job, attempt_apart, outcomes
-from kernel_generator import FEATURES, write_formulas, write_grid, write_script
+from kernel_generator import FEATURES, write_formulas, write_grid, write_script, write_sequences
 
 ROOT = Path(__file__).parents[1]
-KINDS = {"loops": 4, "grids": 4, "formulas": 2}  # with the share of each
+KINDS = {"loops": 4, "grids": 4, "formulas": 2, "sequences": 1}  # with the share of each
 VERIFIED = 4  # one kernel in so many has its IR verified after every pass, which takes as long as compiling it
 
 
@@ -40,7 +40,8 @@ def job_for(seed: int, args: argparse.Namespace) -> Job:
     if kind == "loops":
         script = write_script(rng, target, args.features, args.small)
     else:
-        script = (write_grid if kind == "grids" else write_formulas)(rng, target, args.small)
+        write = {"grids": write_grid, "formulas": write_formulas, "sequences": write_sequences}[kind]
+        script = write(rng, target, args.small)
     return Job(seed, script, verify=rng.randrange(VERIFIED) == 0)
 
 

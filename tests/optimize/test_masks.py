@@ -49,3 +49,17 @@ def long_mask(a, out, n, TERMS: tl.constexpr):
 
 def test_a_mask_that_names_its_parts_many_times_is_read_once():
     assert check(long_mask, whole(96, 32), blank(32, 32), 3, TERMS=40).done("mask")
+
+
+@triton.jit
+def shifted_mask(a, numbers, out):
+    shift, length, total = tl.load(numbers), tl.load(numbers + 1), tl.zeros((32, 32), tl.float32)
+    for start in range(0, length, 32):
+        inside = shift + tl.arange(0, 32)[:, None] >= start + tl.arange(0, 32)
+        total += tl.where(inside, tl.dot(tl.load(a + start * 32 + tile(32, 32)), tl.load(a + tile(32, 32))), 1.0)
+    tl.store(out + tile(32, 32), total)
+
+
+@pytest.mark.parametrize("shift", [30, 31, 70, -(2**31), 2**31 - 32, 2**31 - 31])
+def test_an_index_that_starts_at_a_loaded_number_may_wrap_within_its_tile(shift):
+    assert check(shifted_mask, whole(96, 32), np.array([shift, 96], "int32"), blank(32, 32)).done("mask")

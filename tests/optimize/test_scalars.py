@@ -6,7 +6,7 @@ import pytest
 import headrace as triton
 import headrace.language as tl
 from headrace import ir
-from tests.support.compiling import blank, check, tile, whole
+from tests.support.compiling import blank, check, mnemonics, tile, whole
 
 
 @triton.jit
@@ -77,13 +77,14 @@ def total(x, out, N: tl.constexpr, EXTRA: tl.constexpr = None, FACTOR: tl.conste
     ("constants", "loads"),
     [
         ({"N": 1000}, 8),
-        ({"N": 128 * 65}, 1),
+        ({"N": 128 * 67}, 8 + 3),
+        ({"N": 128 * 67, "EXTRA": "store"}, 1),
         ({"N": 1000, "EXTRA": "reduce"}, 1),
         ({"N": 1000, "EXTRA": "reduce", "FACTOR": 8}, 8),
         ({"N": 1000, "EXTRA": "store", "FACTOR": 8}, 1),
     ],
 )
-def test_a_short_constant_loop_is_unrolled_if_its_loads_can_then_go_together(constants, loads):
+def test_a_constant_loop_is_unrolled_if_its_loads_can_then_go_together(constants, loads):
     code = check(total, whole(constants["N"], dtype="float32"), blank(128), **constants)
 
     assert len(code.instructions(r"ld\.global")) == loads
@@ -91,9 +92,37 @@ def test_a_short_constant_loop_is_unrolled_if_its_loads_can_then_go_together(con
 
 @pytest.mark.parametrize(("n", "masked"), [(128 * 70, False), (128 * 70 - 1, True)])
 def test_a_mask_that_is_always_true_is_dropped(n, masked):
-    (load,) = check(total, whole(n, dtype="float32"), blank(128), N=n).expanded.find(ir.Load)
+    *_, last = check(total, whole(n, dtype="float32"), blank(128), N=n).expanded.find(ir.Load)
 
-    assert (load.mask is not None) == masked
+    assert (last.mask is not None) == masked
+
+
+@triton.jit
+def smoothed(x, out, START: tl.constexpr, STOP: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr):
+    at, mean = x + tl.arange(0, WIDTH), tl.zeros([WIDTH], tl.int32)
+    for i in range(START, STOP, STEP):
+        value = tl.load(at)
+        mean = value if i == START else (mean * 3 + value + i % 7) // 2
+        at += WIDTH
+    tl.store(out + tl.arange(0, WIDTH), mean)
+
+
+@pytest.mark.parametrize(
+    ("trips", "width", "batched"),
+    [
+        (range(98), 128, True),
+        (range(200, -9, -3), 256, True),
+        (range(98), 512, False),
+        (range(0, 2**31 - 1, 2**24), 128, False),
+    ],
+)
+def test_a_long_loop_with_few_bytes_in_flight_issues_the_loads_of_several_trips_first(trips, width, batched):
+    bounds = {"START": trips.start, "STOP": trips.stop, "STEP": trips.step, "WIDTH": width}
+    code = check(smoothed, whole(len(trips), width, dtype="int32"), blank(width, dtype="int32"), **bounds)
+
+    assert bool(code.done("unrolling")) == batched
+    if batched:
+        assert mnemonics(code.loop.body, ir.Load, ir.If)[:8] == ["load"] * 8
 
 
 @triton.jit

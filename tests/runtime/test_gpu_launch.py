@@ -216,6 +216,13 @@ def test_an_ambitious_kernel_that_spills_gives_way_to_a_plainer_one(
     assert kernel[(1,)](x) is ran is kernel.warmup(x, grid=(1,))
 
 
+def test_rounds_of_ctas_are_the_first_thing_that_a_spill_costs(gpu, kernel, x, planner, monkeypatch):
+    planner.fields, assemble, reports = {"speculative": True, "longest_round": 8}, code.cached_binary, iter([99, 0])
+    monkeypatch.setattr(code, "cached_binary", lambda *job: replace(assemble(*job), spill_bytes=next(reports)))
+    options = kernel[(1,)](x).options
+    assert (options.persistent, options.overlap_dots, options.specialize) == (False, True, True)
+
+
 def test_a_grid_gets_the_variant_that_refuses_just_what_it_is_too_small_for(gpu, kernel, x, planner):
     some, many = Within(PROGRAMS, 200, 1 << 62), Within(PROGRAMS, 400, 1 << 62)
     planner.fields = {"guards": (many, some)}

@@ -23,6 +23,7 @@ from headrace.targets import TARGETS
 
 _EAGER = PING_PONG_AT_ANY_SIZE | {"ping_pong_arithmetic_share": 9, "smallest_multicast": 1, "smallest_tma_store": 1}
 _EAGER |= {"pair_waves": 0, "narrowest_pair": 64}
+_EAGER |= {"smallest_tma_run": 1, "short_program_cycles": 1024, "unrolled_trips": 3, "batched_trips": 2}
 _EAGER_ON_AMD = {"shortest_turn_cycles": 0, "second_stage_gain": -1}
 
 
@@ -54,6 +55,28 @@ class Described(Matrix):
     """A matrix that is passed as a descriptor."""
 
     block: tuple[int, int] = field(kw_only=True)
+
+
+@dataclass(frozen=True)
+class Listed(Matrix):
+    """A row of given numbers."""
+
+    values: tuple[int, ...] = field(kw_only=True)
+
+    def storage(self, rng):
+        return np.array(self.values, self.dtype)
+
+
+@dataclass(frozen=True)
+class Sparse(Matrix):
+    """A matrix of floats whose rows are NaN, but for those that are `used`."""
+
+    used: tuple[int, ...] = field(kw_only=True)
+
+    def storage(self, rng):
+        flat = super().storage(rng)
+        flat[~np.isin((np.arange(flat.size) - self.shift) // self.stride, self.used)] = np.nan
+        return flat
 
 
 @dataclass(frozen=True)

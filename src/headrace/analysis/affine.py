@@ -15,7 +15,7 @@ from math import gcd, prod
 
 from headrace import ir
 from headrace.analysis.alignment import Alignment
-from headrace.analysis.launch import DIVISOR, LaunchExpressions
+from headrace.analysis.launch import DIVISOR, Condition, LaunchExpressions
 from headrace.analysis.polynomial import Polynomial
 from headrace.analysis.uses import Uses
 from headrace.ir import Builder, DType, Value
@@ -31,6 +31,10 @@ class NotAffine(Exception):
     """Says why, in words for a remark."""
 
 
+class Unforeseen(NotAffine):
+    """The obstacle is only that a launch cannot work something out."""
+
+
 @dataclass(frozen=True)
 class Coordinate:
     """An element's position along one axis of its tile."""
@@ -44,7 +48,7 @@ class Form:
     """For a pointer, `root` is the parameter that it comes from, and the polynomial counts elements from there."""
 
     polynomial: Polynomial
-    conditions: tuple[Within, ...] = ()
+    conditions: tuple[Condition, ...] = ()
     root: Value | None = None
 
     def combined(self, operation: Callable[[Polynomial, Polynomial], Polynomial], other: Form) -> Form:
@@ -57,7 +61,7 @@ class Bound:
 
     lesser: Polynomial
     greater: Polynomial
-    conditions: tuple[Within, ...]
+    conditions: tuple[Condition, ...]
 
 
 class Affine:
@@ -134,7 +138,7 @@ class Affine:
             if depth and isinstance(op := atom.op, ir.Binary) and op.kind in ("div", "rem", "min", "max"):
                 operands = (self.expression(self.scalar(operand), depth - 1) for operand in op.operands)
                 return op.kind, atom.dtype.name, *(("cast", atom.dtype.name, operand) for operand in operands)
-            raise NotAffine(f"no launch can bound {_name(atom)}, which its address or mask depends on")
+            raise Unforeseen(f"no launch can bound {_name(atom)}, which its address or mask depends on")
 
         def fold(kind: str, parts: list[Expression]) -> Expression:
             return reduce(lambda left, right: (kind, "i64", left, right), parts)
@@ -153,11 +157,10 @@ class Affine:
 
     def factor(self, polynomial: Polynomial, alignment: Alignment) -> int:
         """A number that surely divides it."""
+        return gcd(*(c * prod(self.multiple_of(atom, alignment) for atom in atoms) for c, atoms in polynomial))
 
-        def of_atom(atom: Hashable) -> int:
-            return alignment[atom][0].multiple if isinstance(atom, Value) and atom in alignment else 1
-
-        return gcd(*(coefficient * prod(map(of_atom, atoms)) for coefficient, atoms in polynomial))
+    def multiple_of(self, atom: Hashable, alignment: Alignment) -> int:
+        return alignment[atom][0].multiple if isinstance(atom, Value) and atom in alignment else 1
 
     def emit(self, b: Builder, polynomial: Polynomial, dtype: DType) -> Value:
         """Compute a polynomial of scalars, modulo the range of `dtype`."""
@@ -175,10 +178,17 @@ class Affine:
 
     def _scalar(self, kind: ir.BinaryKind, left: Polynomial, right: Polynomial, dtype: DType) -> Polynomial:
         """A new atom: the quotient or remainder of two polynomials that are in the range of `dtype`."""
-        key = kind, left, right, dtype
+
+        def build(b: Builder) -> Value:
+            return b.binary(kind, self.emit(b, left, dtype), self.emit(b, right, dtype))
+
+        return self.atom((kind, left, right, dtype), build)
+
+    def atom(self, key: Hashable, build: Callable[[Builder], Value]) -> Polynomial:
+        """A scalar that is in no block, and is built afresh wherever it is needed."""
         if key not in self._made:
             b = Builder()
-            self._made[key] = b.binary(kind, self.emit(b, left, dtype), self.emit(b, right, dtype))
+            self._made[key] = build(b)
             self._recipes[self._made[key]] = b.ops
         return Polynomial.of(self._made[key])
 
@@ -188,7 +198,10 @@ class Affine:
         match list(form.polynomial):
             case [(1, (Value(dtype=value.dtype),))]:  # a lone scalar of the same type cannot have wrapped
                 return form
-        low, high = limits(value.dtype)  # of 64 bits, a little less: an evaluation that overflows gives the whole range
+        return self._in_range(form, value.dtype)
+
+    def _in_range(self, form: Form, dtype: DType) -> Form:
+        low, high = limits(dtype)  # of 64 bits, a little less: an evaluation that overflows gives the whole range
         in_range = self.within(form.polynomial, max(low, -_VAST), min(high, _VAST))
         return Form(form.polynomial, (*form.conditions, in_range))
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 from headrace import ir
 from headrace.analysis.guards import Guards
+from headrace.analysis.polynomial import Polynomial
 from headrace.analysis.ranges import Ranges
 from headrace.ir import Kernel, Value
 from headrace.ir.intervals import bounds, limits
@@ -17,6 +19,18 @@ _LARGEST = 400  # nodes; an expression is a tree, so shared operands could make 
 _VARYING = ("program", "either", "index")
 
 _Sized = tuple[Expression, int]  # with the number of its nodes
+
+
+@dataclass(frozen=True)
+class Fits:
+    """A condition that only the running kernel can test: that `start + steps` nowhere leaves the range of `dtype`."""
+
+    start: Polynomial  # a scalar of that type
+    steps: Polynomial  # what each element adds, which is nothing for the first
+    dtype: ir.DType
+
+
+Condition = Within | Fits
 
 
 class LaunchExpressions:
@@ -31,7 +45,7 @@ class LaunchExpressions:
         self.ragged = [param for param in kernel.params if param.dtype.is_integer and param not in promised]
 
     @cached_property
-    def _ranges(self) -> Ranges:
+    def ranges(self) -> Ranges:
         return Ranges(self._kernel)
 
     def covering(self, value: Value) -> Expression | None:
@@ -46,7 +60,7 @@ class LaunchExpressions:
 
     def is_natural(self, value: Value, guards: Guards) -> bool:
         """Whether `value` is never negative, by its type or under a guard."""
-        if self._ranges[value][0] >= 0:
+        if self.ranges[value][0] >= 0:
             return True
         expression = self.covering(value)
         needed = None if expression is None else unproved([Within(expression, 0, limits(value.dtype)[1])])
@@ -103,10 +117,12 @@ def _is_fixed(expression: Expression) -> bool:
     return not _mentions(expression, _VARYING)
 
 
-def unproved(conditions: Iterable[Within]) -> list[Within] | None:
-    """The conditions that only a launch can decide, or None if another is false whatever the launch."""
+def unproved(conditions: Iterable[Condition]) -> list[Within] | None:
+    """The conditions that only a launch can decide, or None if another is false whatever the launch, or beyond it."""
     remaining = []
     for condition in dict.fromkeys(conditions):
+        if isinstance(condition, Fits):
+            return None
         if _mentions(condition.expression, ("param", "grid", "program")):
             remaining.append(condition)
         else:

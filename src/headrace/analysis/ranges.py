@@ -26,7 +26,11 @@ class Ranges:
     def _of_index(self, loop: ir.For) -> Interval:
         if indices := ir.constant_range(loop):
             return min(indices[0], indices[-1]), max(indices[0], indices[-1])
-        return combine("index", loop.index.dtype, self[loop.start], self[loop.stop], self[loop.step])
+        low, high = combine("index", loop.index.dtype, self[loop.start], self[loop.stop], self[loop.step])
+        start, step = ir.constant_of(loop.start), ir.constant_of(loop.step)
+        if isinstance(start, int) and isinstance(step, int) and step > 0:
+            high -= (high - start) % step
+        return low, high
 
     def _derive(self, op: ir.Op) -> Interval | None:
         dtype = op.result.dtype

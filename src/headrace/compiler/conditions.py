@@ -76,7 +76,13 @@ def whole(job: Job) -> bool:
 
 def persistent(job: Job) -> bool:
     """Whether CTAs take the programs in turn, and so all keep in step."""
-    return job.kernel.launch.persistent and not stealing(job)
+    launch = job.kernel.launch
+    return launch.persistent and not launch.stealing and not launch.longest_round
+
+
+def one_program_each(job: Job) -> bool:
+    """Of a kernel with teams, whose CTAs are few enough for their order to matter."""
+    return partitioned(job) and not job.kernel.launch.persistent
 
 
 def stealing(job: Job) -> bool:

@@ -56,6 +56,7 @@ PASSES = (
     Pass("partition", optimize.walk_in_bands, UNITS, when=c.partitioned, switch="persistent"),
     Pass("partition", optimize.keep_neighbours_on_a_die, when=c.has_dies, switch="persistent"),
     Pass("partition", optimize.make_persistent, UNITS, when=c.partitioned, switch="persistent"),
+    Pass("partition", optimize.interleave_rows, when=c.one_program_each, switch="persistent"),
     Pass("partition", nvidia.choose_ping_pong, UNITS, when=c.persistent, switch="alternate"),
     Pass("partition", optimize.restart_accumulators, UNITS, when=c.uses_tmem),
     Pass("partition", nvidia.move_accumulators_to_tmem, UNITS, TMEM, when=c.tmem_teams, then=remove_dead_code),
@@ -83,6 +84,7 @@ PASSES = (
     Pass("schedule", nvidia.overlap_mmas, TMEM, SCHEDULED, when=c.tmem_whole),
     # Make the most of the accesses that no schedule runs ahead.
     Pass("widen", optimize.mark_unrolled_loops, SCHEDULED),
+    Pass("widen", optimize.batch_trips, SCHEDULED, when=c.on_nvidia, then=simplify),
     Pass("widen", optimize.prefetch_loads, VECTORS, when=c.has_prefetch, switch="prefetch"),
     Pass("widen", optimize.split_edges, VECTORS, when=c.one_cta, switch="widen_rows"),
     Pass("widen", optimize.realign_rows, VECTORS, when=c.one_cta, switch="widen_rows"),

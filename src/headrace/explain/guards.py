@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from headrace.explain.report import Check
-from headrace.ir.plan import Addressable, Disjoint, Expression, Guard, LaunchPlan, Within
+from headrace.ir.plan import Addressable, Compact, Disjoint, Expression, Guard, LaunchPlan, Within
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "//", "rem": "%"}
 _ENDLESS = 1 << 62
@@ -23,6 +23,8 @@ def condition_of(guard: Guard, names: Sequence[str]) -> str:
     match guard:
         case Disjoint(first, second):
             return f"{names[first]} and {names[second]} do not overlap"
+        case Compact(param, size):
+            return f"the memory of {names[param]} is at most {_number(size)} bytes long"
         case Addressable():
             return "every size and stride is positive, and fits a tensor map"
         case Within(("sub", _, left, right), 0, high) if high >= _ENDLESS:

@@ -234,10 +234,22 @@ def _load_box(op: ir.LoadBox, launch: Launch) -> Function:
     tile = op.result.type
     padding = number(math.nan if op.pad_nan and tile.dtype.is_float else 0, tile.dtype)
 
-    def load(base: Array, extents: Positions, strides: Positions, origin: Positions, rows: Array, when: Array) -> Array:
+    run, rank = ir.Tile(op.run_shape, tile.dtype), len(op.shape)
+
+    def load(
+        base: Array,
+        extents: Positions,
+        strides: Positions,
+        origin: Positions,
+        rows: Array,
+        when: Array,
+        later: Positions,
+    ) -> Array:
         if when is not None and not when:
             return padding
-        return _read(launch.memory, *_box(tile, base, extents, strides, origin, rows), padding)
+        origins = [origin, *(later[start : start + rank] for start in range(0, len(later), rank))]
+        runs = [_read(launch.memory, *_box(run, base, extents, strides, at, rows), padding) for at in origins]
+        return np.stack([np.broadcast_to(each, run.shape) for each in runs]).reshape(tile.shape) if later else runs[0]
 
     return load
 

@@ -41,7 +41,7 @@ def _runs_in_step(op: ir.Op) -> bool:
         case ir.Dot():
             return op.accumulate is None
         case ir.LoadBox():
-            return op.when is None
+            return op.when is None and not op.later
     return isinstance(op, _IN_STEP)
 
 

@@ -29,8 +29,8 @@ class For(Op):
 
     The body takes the index and the carried values, and yields the next carried values. The attributes are hints,
     except for those that passes set: `entered`, if there is at least one trip; `independent`, if each trip is a whole
-    program, so that none may rely on another's effects; `partitions`, once it has been specialised; and `unrolled`, if
-    its bounds are constants and lowering is to write out each trip.
+    program, so that none may rely on another's effects; `partitions`, once it has been specialised; `unrolled`, if its
+    bounds are constants and lowering is to write out each trip; and `batched`, if a trip does several iterations.
     """
 
     start: Value
@@ -46,6 +46,7 @@ class For(Op):
     independent: bool = False
     partitions: Partitions | None = None
     unrolled: bool = False
+    batched: bool = False
 
     @property
     def index(self) -> Value:

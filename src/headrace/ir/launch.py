@@ -38,6 +38,7 @@ class Launch:
     multicast: bool = False  # whether CTAs come in pairs that share TMA loads
     mma_pairs: bool = False  # whether CTAs come in pairs, of which the first issues the MMAs of both
     stealing: bool = False  # whether the whole grid is launched, and CTAs take over programs that have not started
+    longest_round: int = 0  # if CTAs come in rounds, the most programs that one runs
     speculative: bool = False  # whether there are teams, or an order of dots, that no loop asked for
     registers: int | None = None  # the most for each thread, before any teams trade them
     resident: int = 1  # the CTAs on a multiprocessor, among which the registers were shared

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import prod
 from typing import Literal
 
 from headrace.ir.core import Effect, Op, Value, op
@@ -146,7 +147,11 @@ class BoxAccess(Op):
 
 @op("load_box", Effect.READS)
 class LoadBox(BoxAccess):
-    """Elements outside the tensor are zero, or NaN if `pad_nan`. Unless `when` holds, the result is undefined."""
+    """Elements outside the tensor are zero, or NaN if `pad_nan`. Unless `when` holds, the result is undefined.
+
+    With `later`, the box is cut into equal *runs* along its first side that is longer than one. `origin` is then that
+    of the first run, and `later` has those of the others, one after the other.
+    """
 
     base: Value
     extents: tuple[Value, ...]
@@ -159,9 +164,23 @@ class LoadBox(BoxAccess):
     inferred: bool = False
     check_start: bool = False  # whether the running kernel must test that the box starts at a multiple of 16 bytes
     eviction: Eviction | None = None
+    later: tuple[Value, ...] = ()
+
+    @property
+    def run_shape(self) -> Shape:
+        return shape_of_run(self.shape, self.later)
 
     def infer(self) -> Iterable[Type]:
-        return (self.box(self.shape),)
+        tile = self.box(self.shape)
+        self.require(all(value.type == Tile((), I32) for value in self.later), "needs i32 positions")
+        runs = prod(self.shape) // max(prod(self.run_shape), 1)
+        self.require(len(self.later) == (runs - 1) * len(self.shape), "needs an origin for each of some equal runs")
+        return (tile,)
+
+
+def shape_of_run(shape: Shape, later: tuple[Value, ...]) -> Shape:
+    cut = next((axis for axis, side in enumerate(shape) if side > 1), 0)
+    return tuple(side // (1 + len(later) // len(shape)) if axis == cut else side for axis, side in enumerate(shape))
 
 
 @op("store_box", Effect.WRITES)

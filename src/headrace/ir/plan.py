@@ -41,6 +41,14 @@ class Addressable:
     """A guard: every extent and stride of the launcher's tensor maps is positive, and small enough to encode."""
 
 
+@dataclass(frozen=True, order=True)
+class Compact:
+    """A guard: the memory of this pointer parameter is no more than `size` bytes long."""
+
+    param: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Within:
     """A guard: `expression` never leaves `low` to `high`, both included. `intervals.bounds` decides."""
@@ -56,7 +64,7 @@ class Round(Within):
     they stand or fall together: a kernel has one variant for round sizes, and one that assumes none."""
 
 
-Guard = Disjoint | Addressable | Within
+Guard = Disjoint | Addressable | Compact | Within
 
 
 def at_least_waves(waves: float) -> Within:
@@ -73,6 +81,12 @@ def on_gpu_with(multiprocessors: int, expression: Expression) -> Expression:
     if expression == MULTIPROCESSORS:
         return "constant", multiprocessors
     return (*expression[:2], *(on_gpu_with(multiprocessors, operand) for operand in expression[2:]))
+
+
+def rounds_for(waves: int, longest: int) -> int:
+    """How many rounds of CTAs run so many waves of programs. From the last back, they run 1, 1, 2, 4 and so on up to
+    `longest`, a power of two. The first takes whatever is left, so any number would give the right results."""
+    return (waves - 1).bit_length() + 1 if waves <= longest else longest.bit_length() + (waves - 1) // longest
 
 
 def multiple_of(expression: Expression, factor: int, kind: type[Within] = Within) -> Within:
@@ -124,6 +138,7 @@ class LaunchPlan:
 
     If `resident` is not zero the kernel is persistent: launch at most that many CTAs for each multiprocessor, along
     the first axis, and pass the grid's three sizes as last parameters (i32). The CTAs share out its programs.
+    With `longest_round`, launch several rounds of so many CTAs, along the second axis: see `rounds_for`.
     With `sharers`, each warp of a CTA runs a program of its own: divide the grid's first axis by that, rounding up,
     and pass the grid's sizes likewise.
     A `speculative` kernel has teams or an order of dots that no loop asked for: if it spills, compile it without.
@@ -142,6 +157,7 @@ class LaunchPlan:
     sharers: int = 1
     explicit: bool = False  # whether the kernel is written in Gluon
     prints: tuple[Printed, ...] = ()
+    longest_round: int = 0
 
     @property
     def takes_grid(self) -> bool:

@@ -392,6 +392,7 @@ class TmaLoad(Op):
     check_start: bool = False  # as in `load_box`
     receivers: Value | None = None  # a u16 with a bit for each CTA of the cluster that gets the boxes, and counts them
     to_leader: bool = False  # whether the mbarrier is that of the first CTA of a pair
+    later: tuple[Value, ...] = ()  # as in `load_box`
 
     def infer(self) -> Iterable[Type]:
         _check_tma(self)

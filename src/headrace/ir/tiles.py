@@ -47,7 +47,9 @@ class NumPrograms(Op):
 
 @op("cta_id")
 class CtaId(Op):
-    """In a persistent kernel, which of the blocks that share out the programs this is."""
+    """In a persistent kernel, which of the blocks that share out the programs this is. Axis 1 counts their rounds."""
+
+    axis: int = 0
 
     def infer(self) -> Iterable[Type]:
         return (Tile((), I32),)
@@ -55,6 +57,8 @@ class CtaId(Op):
 
 @op("num_ctas")
 class NumCtas(Op):
+    axis: int = 0
+
     def infer(self) -> Iterable[Type]:
         return (Tile((), I32),)
 

@@ -34,11 +34,12 @@ from headrace.optimize.dots.swapping import swap_operands
 from headrace.optimize.dots.tensor_cores import choose_tcgen05_dots
 from headrace.optimize.dots.units import choose_dot_units, choose_warps
 from headrace.optimize.grid.clusters import spread_over_cluster
-from headrace.optimize.grid.order import keep_neighbours_on_a_die, start_longest_first, walk_in_bands
+from headrace.optimize.grid.order import interleave_rows, keep_neighbours_on_a_die, start_longest_first, walk_in_bands
 from headrace.optimize.grid.persistence import make_persistent
 from headrace.optimize.grid.sharing import programs_to_a_cta
 from headrace.optimize.layouts.assign import assign_layouts
 from headrace.optimize.layouts.rows import order_rows
+from headrace.optimize.loops.batches import batch_trips
 from headrace.optimize.loops.flatten import flatten_loops
 from headrace.optimize.loops.inductions import carry_offsets
 from headrace.optimize.loops.masks import skip_true_masks

@@ -103,7 +103,9 @@ class Tuning:
     streamed_bytes: int = 196608  # in the ring of such a product, if it has a multiprocessor to itself
     deepest_stream: int = 10  # stages; each lengthens the prologue
     unrolled_trips: int = 64
+    batched_trips: int = 8  # of a longer loop, whose loads would leave fewer than `bytes_in_flight` on their way
     unrolled_instructions: int = 4096  # before folding, which leaves about what the instruction cache holds
+    smallest_skipped_mask: int = 8  # elements for each thread; fewer cost less than a test and a branch
     peel_epilogue: bool = False  # whether a pipeline drains after its loop, and not in further trips of it
     second_stage_gain: float = 0.05  # the share of a trip that putting dots off must save, to pay for a prologue
     ping_pong_special_share: float = 1 / 8  # of the dots' time, spent on exponentials, from which warpgroups alternate
@@ -131,6 +133,8 @@ class Tuning:
     # Stores and loads by TMA
     smallest_fed_product: int = 4096  # elements of the result, where TMA feeds `mma.sync`; never measured
     smallest_tma_store: int = 8192  # bytes; a smaller tile is quicker to store directly
+    smallest_tma_run: int = 2048  # bytes of neighbouring rows in a gathered tile; shorter runs stay with `cp.async`
+    most_tma_runs: int = 8  # of one tile: each takes registers of the producer's
     double_staging_bytes: int = 8192  # a tile this small gets a second staging buffer
     narrowest_slice: int = 64  # bytes in a row
     slice_bytes: int = 16384  # what a store is cut into when its whole tile finds no room
@@ -143,6 +147,9 @@ class Tuning:
     sharers: int = 4  # such programs to a CTA
     mbarrier_bytes: int = 512  # of shared memory, for a whole kernel with teams, at a generous guess
     most_resident: int = 3  # of a kernel with teams
+    longest_round: int = 8  # the most programs of unequal length that one CTA runs; a power of two
+    short_program_cycles: int = 16384  # with more, what a CTA's start costs is less than what such rounds leave uneven
+    sorted_waves: int = 3  # of longer programs, which start in the order of their lengths; the L2 cache holds so many
     two_resident_waves: float = 1.5  # from which a stage is given up for a second resident CTA
     pair_waves: float = 1  # from which two CTAs share their MMAs; never measured
     narrowest_pair: int = 128  # columns of such an MMA; never measured

@@ -6,7 +6,7 @@ import pytest
 from differential import Matrix, Mismatch, compare, run_script
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
-from kernel_generator import scripts, write_formulas, write_grid, write_script
+from kernel_generator import scripts, write_formulas, write_grid, write_script, write_sequences
 
 import headrace as triton
 import headrace.language as tl
@@ -36,6 +36,11 @@ def test_so_do_formulas_that_wrap_and_then_serve_as_addresses(compiled, seed):
 @pytest.mark.parametrize("seed", range(12))
 def test_so_do_grids_of_products_that_may_watch_their_launch(compiled, seed):
     run_script(write_grid(Random(seed), compiled, small=True))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_so_do_sequences_whose_lengths_are_loaded(compiled, seed):
+    run_script(write_sequences(Random(seed), compiled, small=True))
 
 
 def test_a_seed_names_one_kernel():

@@ -18,6 +18,7 @@ from .control import Control
 from .formulas import HELPERS, Formulas
 from .grids import Grids, Rows
 from .observers import Observers
+from .sequences import Sequences
 from .statements import Statements
 from .streams import Streams
 from .tiles import Tiles
@@ -27,7 +28,7 @@ from .writer import FEATURES
 _SCRIPT = """\
 import headrace as triton
 import headrace.language as tl
-from differential import Alias, Described, Matrix, OnChip, compare
+from differential import Alias, Described, Listed, Matrix, OnChip, Sparse, compare
 
 
 {helpers}@triton.jit
@@ -109,6 +110,21 @@ def write_grid(rng, engine, small=False):
         options["multiprocessors"] = kernel.pick(2, 1, 3)
     if kernel.one_in(8):
         options["pooled"] = True
+    if kernel.one_in(3):
+        options["seed"] = rng.randint(1, 99)
+    return _script(kernel, body, engine, options)
+
+
+def write_sequences(rng, engine, small=False):
+    """A grid over sequences whose places and lengths are loaded: see sequences.py."""
+    kernel = Sequences(rng, (), small)
+    kernel.ptx = not engine.startswith("gfx")
+    body = textwrap.indent("\n".join(kernel.body()), "    ")
+    options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 2, 1, 4)}
+    options |= {name: False for name in ("specialize", "overlap_dots", "choose_counts") if kernel.one_in(5)}
+    options |= {name: True for name in ("eager", "pooled") if kernel.one_in(2)}
+    if not kernel.one_in(4):
+        options["multiprocessors"] = kernel.pick(2, 1, 3)
     if kernel.one_in(3):
         options["seed"] = rng.randint(1, 99)
     return _script(kernel, body, engine, options)

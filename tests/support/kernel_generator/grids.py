@@ -218,7 +218,7 @@ class Rows(Observers):
 
     def looped(self):
         self.programs, self.warps = 2, self.pick(1, 2, 4, 64)
-        self.grid, side, trips = (2,), self.pick(128, 512), self.pick(2, 3, 7)
+        self.grid, side, trips = (2,), self.pick(128, 512), self.pick(2, 3, 7, 67, 72)
         length = side * trips - self.pick(0, 5)
         x, out = (self.parameter(Matrix("int32", 2, size, size), "X") for size in (length, side))
         self.emit(f"pid, at, total = tl.program_id(0), tl.arange(0, {side}), tl.zeros(({side},), tl.int32)")

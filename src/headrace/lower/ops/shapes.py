@@ -27,7 +27,7 @@ def grid(cx: Lowering, op: ir.ProgramId | ir.NumPrograms) -> None:
 
 @RULES.rule(ir.CtaId, ir.NumCtas)
 def blocks(cx: Lowering, op: ir.CtaId | ir.NumCtas) -> None:
-    cx[op.result] = [cx.b.special(op.mnemonic, 0, 32, (1 << 16) - 1)]
+    cx[op.result] = [cx.b.special(op.mnemonic, op.axis, 32, (1 << 16) - 1)]
 
 
 @RULES.rule(ir.Arange)

@@ -23,7 +23,7 @@ def prefetch_loads(kernel: Kernel, target: Target, warps: int, remarks: Remarks)
     """Runs once loops have their schedules."""
     for loop in kernel.find(For):
         busy = any(op.placement or isinstance(op, For | ir.While | ir.Dot | ir.Mma) for op in loop.body.walk())
-        if busy or loop.unrolled:
+        if busy or loop.unrolled or loop.batched:
             continue
         loads = [op for op in loop.body.ops if isinstance(op, ir.Load) and _is_stream(op, target)]
         size = sum(load.result.dtype.itemsize * prod(load.result.shape) for load in loads)

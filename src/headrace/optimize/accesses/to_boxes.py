@@ -7,43 +7,26 @@ rows, it would make a partial tile read the next head's rows where it should rea
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from functools import cache, partial
 from math import prod
 
 from headrace import ir
 from headrace.analysis import Alignment, Guards, LaunchExpressions, Uses
-from headrace.analysis.affine import Affine, Bound, Coordinate, NotAffine
+from headrace.analysis.affine import Affine, Bound, Coordinate, NotAffine, Unforeseen
 from headrace.analysis.launch import unproved
 from headrace.analysis.polynomial import Polynomial
+from headrace.analysis.running import RunningAffine
 from headrace.analysis.work import is_large
 from headrace.ir import I32, I64, Builder, Edits, Kernel, Remarks, Value
 from headrace.ir.plan import Addressable, Expression, Within
+from headrace.optimize.accesses.box import BOUNDLESS, ONE, Axis, Box, Finder
 from headrace.optimize.accesses.hints import alignment_without_hints
+from headrace.optimize.accesses.pages import PageFinder, is_gathered
 from headrace.optimize.accesses.revisits import advance_in, rows_apart
+from headrace.optimize.accesses.windows import WindowFinder
 from headrace.targets import Target
 
-_BOUNDLESS = 0x7FFF0000  # the extent of an axis that no mask bounds
 _FARTHEST = 1 << 40  # elements
-_ONE = Polynomial.constant(1)
-
-
-@dataclass
-class _Axis:
-    stride: Polynomial
-    side: int = 1
-    of_tile: int | None = None
-    origin: Polynomial = field(default_factory=Polynomial)
-    extent: Polynomial | None = None
-    unbounded: bool = False  # whether its origin comes from memory, so that no launch can check it
-    clips_below: bool = False  # whether the mask, like TMA, drops negative indices
-
-
-@dataclass
-class _Box:
-    root: Value
-    start: Polynomial
-    axes: list[_Axis]
-    conditions: list[Within]
 
 
 def infer_boxes(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
@@ -52,34 +35,88 @@ def infer_boxes(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks
         return
     alignment = alignment_without_hints(kernel)
     uses, edits = Uses(kernel.body), Edits(kernel.body)
-    finder = _Finder(Affine(uses, LaunchExpressions(kernel)), alignment, bool(kernel.find(ir.CtaRank)))
+    launch = LaunchExpressions(kernel)
+    finder = _Finder(Affine(uses, launch), alignment, bool(kernel.find(ir.CtaRank)))
+    windows = WindowFinder(RunningAffine(uses, launch, alignment), alignment, kernel.params)
+    pages = cache(partial(PageFinder, kernel, uses, launch, edits, target))
+
+    def convert(access: ir.Access, box: Box, affine: Affine, kind: str) -> bool:
+        needed = unproved(box.conditions)
+        if needed is None or not guards.assume(Addressable(), *box.guards, *needed):
+            reason = "in this launch an address is misaligned, an offset may overflow or be negative, or a `%` may wrap"
+            remarks.missed(access.location, "TMA copy", reason if guards.checked else "it needs guards")
+            return False
+        loops = [op for op in uses.enclosing(access) if not isinstance(op, ir.If)]
+        clear = finder.clear_of_itself(box, loops) if isinstance(access, ir.Store) else None
+        revisits = clear is None or not guards.assume(*clear)
+        _replace(access, box, revisits, affine, edits)
+        found = f"its pointers are {kind} of rank {len(box.axes)} in `{box.root.name}`"
+        remarks.done(access.location, "TMA copy", found)
+        return True
+
+    def convert_ragged(access: ir.Access) -> bool:
+        try:
+            if isinstance(access, ir.Load) and is_gathered(access, uses):
+                box = pages().box(access)
+                runs = 1 + len(box.later) // len(box.axes)
+                return convert(
+                    access, box, pages().affine, f"{runs} runs of rows, each a window" if box.later else "a window"
+                )
+            return convert(access, windows.box(access), windows.affine, "a window")
+        except NotAffine as refusal:
+            remarks.missed(access.location, "TMA copy", str(refusal))
+            return False
+
+    operands, ragged = _operands(kernel, uses, target), {}
     for access in _candidates(kernel, uses, target):
         try:
             box = finder.box(access)
         except NotAffine as refusal:
-            remarks.missed(access.location, "TMA copy", str(refusal))
-            continue
-        needed = unproved(box.conditions)
-        if needed is None or not guards.assume(Addressable(), *needed):
-            reason = "in this launch an address is misaligned, an offset may overflow or be negative, or a `%` may wrap"
-            remarks.missed(access.location, "TMA copy", reason if guards.checked else "it needs guards")
-            continue
-        loops = [op for op in uses.enclosing(access) if not isinstance(op, ir.If)]
-        clear = finder.clear_of_itself(box, loops) if isinstance(access, ir.Store) else None
-        revisits = clear is None or not guards.assume(*clear)
-        _replace(access, box, revisits, finder.affine, edits)
-        found = f"its pointers are a box of rank {len(box.axes)} in `{box.root.name}`"
-        remarks.done(access.location, "TMA copy", found)
+            if _may_be_window(access, refusal, operands, uses):
+                ragged[access] = refusal
+            else:
+                remarks.missed(access.location, "TMA copy", str(refusal))
+        else:
+            convert(access, box, finder.affine, "a box")
+    # Windows pay in loops. One that is copied once only joins those, so as not to be all that a kernel needs TMA for.
+    in_loops = [convert_ragged(access) for access in ragged if uses.innermost_loop(access)]
+    for access in (access for access in ragged if not uses.innermost_loop(access)):
+        if any(in_loops):
+            convert_ragged(access)
+        else:
+            remarks.missed(access.location, "TMA copy", str(ragged[access]))
     edits.apply()
 
 
-def _candidates(kernel: Kernel, uses: Uses, target: Target) -> list[ir.Access]:
-    dots = [dot for dot in kernel.find(ir.Dot) if is_large(dot, target) and uses.loop_depth(dot)]
+def _may_be_window(access: ir.Access, refusal: NotAffine, operands: set[ir.Op | None], uses: Uses) -> bool:
+    """A tile that threads read has gained nothing by it, and a store in a loop would wait for the last trip's."""
+    if not isinstance(access, ir.Load):
+        return isinstance(refusal, Unforeseen) and not uses.innermost_loop(access)
+    return (
+        access in operands and _reads_zeros(access) and (isinstance(refusal, Unforeseen) or is_gathered(access, uses))
+    )
+
+
+def _reads_zeros(load: ir.Load) -> bool:
+    return load.other is None and load.effects == ir.Effect.READS
+
+
+def _large_dots(kernel: Kernel, uses: Uses, target: Target) -> list[ir.Dot]:
+    return [dot for dot in kernel.find(ir.Dot) if is_large(dot, target) and uses.loop_depth(dot)]
+
+
+def _operands(kernel: Kernel, uses: Uses, target: Target) -> set[ir.Op | None]:
+    """The ops whose results those dots take as they are, or transposed."""
     operands = set()
-    for value in (value for dot in dots for value in (dot.a, dot.b)):
+    for value in (value for dot in _large_dots(kernel, uses, target) for value in (dot.a, dot.b)):
         while isinstance(value.op, ir.Permute):
             value = value.op.source
         operands.add(value.op)
+    return operands
+
+
+def _candidates(kernel: Kernel, uses: Uses, target: Target) -> list[ir.Access]:
+    dots, operands = _large_dots(kernel, uses, target), _operands(kernel, uses, target)
     busy = {loop for dot in dots for loop in uses.enclosing(dot) if dot in loop.regions[-1].ops}
 
     def is_wanted(op: ir.Access) -> bool:
@@ -93,16 +130,13 @@ def _candidates(kernel: Kernel, uses: Uses, target: Target) -> list[ir.Access]:
     return [op for op in tiles if is_wanted(op) and not uses.is_in_condition(op)]
 
 
-class _Finder:
+class _Finder(Finder):
     def __init__(self, affine: Affine, alignment: Alignment, in_cluster: bool) -> None:
-        self.affine, self.alignment, self.in_cluster = affine, alignment, in_cluster
+        super().__init__(affine, alignment)
+        self.in_cluster = in_cluster
 
-    def fixed(self, polynomial: Polynomial) -> Polynomial:
-        """The terms that the launcher can compute."""
-        return polynomial.where(lambda atoms: all(map(self.affine.is_fixed, atoms)))
-
-    def box(self, access: ir.Access) -> _Box:
-        if isinstance(access, ir.Load) and (access.other is not None or access.effects != ir.Effect.READS):
+    def box(self, access: ir.Access) -> Box:
+        if isinstance(access, ir.Load) and not _reads_zeros(access):
             raise NotAffine("it is volatile, or masked lanes must read something other than the zero of a TMA copy")
         form, unit = self.affine.form(access.pointer), 16 // ir.pointee_of(access.pointer).itemsize
         assert form.root is not None
@@ -112,45 +146,35 @@ class _Finder:
             rest = self.clip(axes, bound, rest)
             conditions += bound.conditions
         rest = self.place_offsets(axes, rest, unit)
-        box = _Box(form.root, rest, axes, conditions)
+        box = Box(form.root, rest, axes, conditions)
         if len(axes) + sum(axis.unbounded for axis in axes) > 5 or axes[-1].side < unit:
             raise NotAffine("a box needs rows of 16 bytes or more, and at most five axes")
         box.conditions += self.aligned(box, unit, reading=isinstance(access, ir.Load))
         box.conditions += self.in_range(box, unit, reading=isinstance(access, ir.Load))
         return box
 
-    def aligned(self, box: _Box, unit: int, reading: bool) -> list[Within]:
-        """The conditions under which every row starts at a multiple of 16 bytes, which is `unit` elements."""
-        *outer, inner = box.axes
-        if self.alignment[box.root][0].multiple < unit or self.multiple(inner.origin) % unit:
-            raise NotAffine("its rows are not known to start at multiples of 16 bytes")
-        lengths = [box.start, *(axis.stride for axis in outer)]
-        if inner.extent is not None and not reading:  # TMA clips a store's rows only to the next 16 bytes
-            lengths.append(inner.extent)
-        return [self.affine.multiple(length, unit) for length in lengths if self.multiple(length) % unit]
-
-    def in_range(self, box: _Box, unit: int, reading: bool) -> list[Within]:
+    def in_range(self, box: Box, unit: int, reading: bool) -> list[Within]:
         """The conditions under which TMA takes the box's numbers, and clips only what the mask does."""
         conditions = [self.affine.within(box.start, 0, _FARTHEST)]  # a map's base must itself be in memory
         for axis in list(box.axes):
             if axis.unbounded:
                 conditions += self.allow_either_sign(box.axes, axis, unit)
                 continue
-            lowest = -_BOUNDLESS if axis.clips_below and reading else 0
-            conditions.append(self.affine.within(axis.origin, lowest, _BOUNDLESS - axis.side))
-            conditions += [] if axis.extent is None else [self.affine.within(axis.extent, 1, _BOUNDLESS)]
+            lowest = -BOUNDLESS if axis.clips_below and reading else 0
+            conditions.append(self.affine.within(axis.origin, lowest, BOUNDLESS - axis.side))
+            conditions += [] if axis.extent is None else [self.affine.within(axis.extent, 1, BOUNDLESS)]
         return conditions
 
-    def allow_either_sign(self, axes: list[_Axis], axis: _Axis, unit: int) -> list[Within]:
+    def allow_either_sign(self, axes: list[Axis], axis: Axis, unit: int) -> list[Within]:
         """Coordinates cannot be negative, but addresses wrap at 2**64. So add 2**30 to the origin, and take as much
         away again by going 2**30 steps along a new axis whose stride, with this one's, makes 2**34 bytes."""
         bias, turn = Polynomial.constant(1 << 30), (1 << 30) * unit
         axis.origin += bias
-        axes.insert(0, _Axis(Polynomial.constant(turn) - axis.stride, origin=bias))
+        axes.insert(0, Axis(Polynomial.constant(turn) - axis.stride, origin=bias))
         # With a stride this long, an origin beyond the bias would be beyond any memory too.
         return [self.affine.within(axis.stride, 256 * unit, turn - unit)]
 
-    def clear_of_itself(self, box: _Box, loops: list[ir.Op]) -> list[Within] | None:
+    def clear_of_itself(self, box: Box, loops: list[ir.Op]) -> list[Within] | None:
         """The conditions under which no two trips of `loops` touch one element, if there are any.
 
         Each must take the box a whole side further along some axis, and different coordinates must mean different
@@ -171,34 +195,15 @@ class _Finder:
                 used.append((self.affine.expression(axis.stride), reach))
         return unproved(rows_apart(used))
 
-    def moves_on(self, axis: _Axis, loop: ir.Op) -> bool:
+    def moves_on(self, axis: Axis, loop: ir.Op) -> bool:
         """In a cluster, one block's share of a tile could move on to where another's was."""
         advance = advance_in(loop, axis.origin, self.affine)
         return not self.in_cluster and not advance.atoms and sum(c for c, _ in advance) >= axis.side
 
-    def multiple(self, polynomial: Polynomial) -> int:
-        return self.affine.factor(polynomial, self.alignment)
-
-    def tile_axes(self, address: Polynomial, shape: ir.Shape) -> tuple[list[_Axis], Polynomial]:
-        """The tile's own axes, with the contiguous one last, and the part of the address that is none of theirs."""
-        axes = []
-        for number, side in enumerate(shape):
-            if side > 1:
-                stride, address = address.divided(Polynomial.of(Coordinate(number, side)))
-                if not stride or self.fixed(stride) != stride or any(coefficient < 0 for coefficient, _ in stride):
-                    raise NotAffine(
-                        f"along axis {number} its stride is not positive, or does not follow from arguments"
-                    )
-                axes.append(_Axis(stride, side, number))
-        axes.sort(key=lambda axis: axis.stride == _ONE)
-        if not axes or axes[-1].stride != _ONE:
-            raise NotAffine("it is not contiguous along any axis")
-        return axes, address
-
-    def clip(self, axes: list[_Axis], bound: Bound, rest: Polynomial) -> Polynomial:
+    def clip(self, axes: list[Axis], bound: Bound, rest: Polynomial) -> Polynomial:
         """Make `bound` an edge of the tensor. Gives what then remains of the address."""
         lower = _is_lower(bound)
-        index, limit = (bound.greater - _ONE, bound.lesser) if lower else (bound.lesser, bound.greater)
+        index, limit = (bound.greater - ONE, bound.lesser) if lower else (bound.lesser, bound.greater)
         for axis in axes:
             origin = index - (limit - self.fixed(limit)) - Polynomial.of(Coordinate(axis.of_tile or 0, axis.side))
             if not any(isinstance(atom, Coordinate) for atom in origin.atoms):
@@ -208,7 +213,7 @@ class _Finder:
         if axis.extent is None and not lower:
             after = rest - origin * axis.stride  # each varying term of the origin must have been in the address
             if len(after - self.fixed(after)) > len(rest - self.fixed(rest)) - len(origin - self.fixed(origin)):
-                raise NotAffine("a bound in its mask does not follow from the arguments alone")
+                raise Unforeseen("a bound in its mask does not follow from the arguments alone")
             axis.origin, axis.extent = origin, self.fixed(limit)
             return after
         edge = Polynomial() if lower else axis.extent
@@ -217,7 +222,7 @@ class _Finder:
             return rest
         raise NotAffine("its mask bounds one axis in more ways than `0 <= index < extent`")
 
-    def place_offsets(self, axes: list[_Axis], rest: Polynomial, unit: int) -> Polynomial:
+    def place_offsets(self, axes: list[Axis], rest: Polynomial, unit: int) -> Polynomial:
         """Give each varying term to an axis that has no extent, or to a new one. What remains moves the base."""
         unbounded = rest.where(lambda atoms: not all(map(self.affine.is_bounded, atoms)))
         varying = rest - self.fixed(rest) - unbounded
@@ -233,7 +238,7 @@ class _Finder:
                 coefficient, atoms = next(iter(terms))
                 stride = Polynomial([(abs(coefficient), tuple(filter(self.affine.is_fixed, atoms)))])
                 origin, terms = terms.divided(stride)
-                axes.insert(0, _Axis(stride, origin=origin, unbounded=is_unbounded))
+                axes.insert(0, Axis(stride, origin=origin, unbounded=is_unbounded))
         # An origin that counts down needs the fixed terms that it counts down from; one that counts up from a fixed
         # start needs that start taken away.
         rest = self.fixed(rest)
@@ -250,16 +255,19 @@ def _is_lower(bound: Bound) -> bool:
     return any(isinstance(atom, Coordinate) for atom in bound.greater.atoms)
 
 
-def _replace(access: ir.Access, box: _Box, revisits: bool, affine: Affine, edits: Edits) -> None:
+def _replace(access: ir.Access, box: Box, revisits: bool, affine: Affine, edits: Edits) -> None:
     b = edits.before(access)
     base = b.offset(box.root, affine.emit(b, box.start, I64))
-    extents = tuple(affine.emit(b, axis.extent or Polynomial.constant(_BOUNDLESS), I32) for axis in box.axes)
+    extents = tuple(affine.emit(b, axis.extent or Polynomial.constant(BOUNDLESS), I32) for axis in box.axes)
     strides = tuple(affine.emit(b, axis.stride, I64) for axis in box.axes)
     origin = tuple(affine.emit(b, axis.origin, I32) for axis in box.axes)
     shape, own = tuple(axis.side for axis in box.axes), [axis for axis in box.axes if axis.of_tile is not None]
     in_tile = sorted(own, key=lambda axis: axis.of_tile or 0)
     if isinstance(access, ir.Load):
-        tile = b(ir.LoadBox(base, extents, strides, origin, shape, inferred=True, eviction=access.eviction))
+        later = tuple(affine.emit(b, start, I32) for start in box.later)
+        tile = b(
+            ir.LoadBox(base, extents, strides, origin, shape, inferred=True, eviction=access.eviction, later=later)
+        )
         tile = _rearranged(b, tile, own, in_tile, access.pointer.shape)
         tile.name = access.result.name
         edits.replace(access, tile)
@@ -275,6 +283,6 @@ def _replace(access: ir.Access, box: _Box, revisits: bool, affine: Affine, edits
             edits.replace(access, access.value)  # nothing uses the old values
 
 
-def _rearranged(b: Builder, tile: Value, old: list[_Axis], new: list[_Axis], shape: ir.Shape) -> Value:
+def _rearranged(b: Builder, tile: Value, old: list[Axis], new: list[Axis], shape: ir.Shape) -> Value:
     plain = b(ir.Reshape(tile, tuple(axis.side for axis in old)))
     return b(ir.Reshape(b(ir.Permute(plain, tuple(map(old.index, new)))), shape))

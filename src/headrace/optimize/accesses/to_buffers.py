@@ -15,7 +15,7 @@ from typing import NamedTuple
 from headrace import ir
 from headrace.analysis import Guards, LaunchExpressions, Uses
 from headrace.analysis.affine import Affine, NotAffine
-from headrace.analysis.launch import unproved
+from headrace.analysis.launch import Condition, unproved
 from headrace.ir import I32, I64, Builder, Edits, Kernel, Remarks, Value
 from headrace.ir.intervals import limits
 from headrace.ir.plan import Expression, Within
@@ -70,7 +70,7 @@ class _Splitter:
 
     def __init__(self, b: Builder, launch: LaunchExpressions, affine: Affine) -> None:
         self.b, self._launch, self._affine = b, launch, affine
-        self.conditions: list[Within] = []
+        self.conditions: list[Condition] = []
         self._sums: dict[Value, _Sum] = {}
 
     def near(self, pointer: Value) -> Value:

@@ -74,7 +74,7 @@ def _in_runs(dies: int, b: Builder, number: Value, width: Value, height: Value) 
     return b.binary("rem", program, width), b.binary("div", program, width)
 
 
-def _in_bands(band: int, b: Builder, number: Value, width: Value, height: Value) -> tuple[Value, Value]:
+def _in_bands(band: int | Value, b: Builder, number: Value, width: Value, height: Value) -> tuple[Value, Value]:
     in_band = b.binary("mul", height, band)
     left, within = b.binary("mul", b.binary("div", number, in_band), band), b.binary("rem", number, in_band)
     across = b.binary("min", b.binary("sub", width, left), band)
@@ -85,11 +85,7 @@ def start_longest_first(kernel: Kernel, remarks: Remarks) -> None:
     """Reverse each axis of the grid along which loops get longer, so that short programs fill the last gaps."""
     if observer_of(kernel, PLACEMENT):
         return
-    slopes, trends = [0, 0, 0], [_trends(kernel, axis) for axis in range(3)] if kernel.find(ir.Dot) else []
-    for loop in kernel.find(ir.For):
-        if loop.body.find(ir.Dot) and (step := ir.constant_of(loop.step)):
-            for axis, trend in enumerate(trends):
-                slopes[axis] += (trend[loop.stop] - trend[loop.start]) * (1 if step > 0 else -1)
+    slopes = _slopes(kernel)
 
     def rule(b: Builder, op: ir.Op) -> list[Value] | None:
         if not isinstance(op, ir.ProgramId) or slopes[op.axis] <= 0:
@@ -98,6 +94,46 @@ def start_longest_first(kernel: Kernel, remarks: Remarks) -> None:
         return [b.binary("sub", b.binary("sub", b(ir.NumPrograms(op.axis)), 1), b(ir.ProgramId(op.axis)))]
 
     ir.rewrite(kernel.body, rule)
+
+
+def interleave_rows(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
+    """Where each row of the grid starts with its longest program, the last row's would start just before the end, and
+    finish long after the others. So take the rows in groups, and start the longest programs of a whole group first."""
+    first, *others = _slopes(kernel)
+    numbers = kernel.find(ir.ProgramId)
+    if first >= 0 or any(others) or not any(op.axis for op in numbers):
+        return
+    if observer_of(kernel, PLACEMENT) or not guards.assume(COUNTABLE):
+        return
+    edits = Edits(kernel.body)
+    b = edits.first(numbers[0])
+    width, height, depth = (b(ir.NumPrograms(axis)) for axis in range(3))
+    rows, together = b.binary("mul", height, depth), target.tuning.sorted_waves * target.multiprocessors
+    # Counted from the end, so that it is the first group which may be small.
+    number = ir.program_number(b, [b(ir.ProgramId(axis)) for axis in range(3)])
+    left = _from_end(b, number, b.binary("mul", width, rows))
+    group = b.binary("add", b.binary("div", b.constant(together - 1, ir.I32), width), 1)
+    row, place = _in_bands(b.binary("min", group, rows), b, left, rows, width)
+    row = _from_end(b, row, rows)
+    ids = _from_end(b, place, width), b.binary("rem", row, height), b.binary("div", row, height)
+    for op in numbers:
+        edits.replace(op, ids[op.axis])
+    edits.apply()
+    remarks.done(kernel.location, "longest first", f"across rows of the grid, in groups of about {together} programs")
+
+
+def _from_end(b: Builder, number: Value, count: Value) -> Value:
+    return b.binary("sub", b.binary("sub", count, 1), number)
+
+
+def _slopes(kernel: Kernel) -> list[int]:
+    """For each axis of the grid, whether loops of dots get longer along it (positive) or shorter."""
+    slopes, trends = [0, 0, 0], [_trends(kernel, axis) for axis in range(3)] if kernel.find(ir.Dot) else []
+    for loop in kernel.find(ir.For):
+        if loop.body.find(ir.Dot) and (step := ir.constant_of(loop.step)):
+            for axis, trend in enumerate(trends):
+                slopes[axis] += (trend[loop.stop] - trend[loop.start]) * (1 if step > 0 else -1)
+    return slopes
 
 
 def _trends(kernel: Kernel, axis: int) -> Counter[Value]:

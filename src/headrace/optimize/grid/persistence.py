@@ -9,18 +9,22 @@ from headrace.analysis import Guards, LaunchExpressions, Uses, observer_of
 from headrace.ir import Block, Builder, Kernel, Remarks, Trait, Value
 from headrace.ir.plan import Within
 from headrace.optimize.grid.order import COUNTABLE, PLACEMENT
+from headrace.optimize.grid.rounds import assume_short_programs, program_in_wave, waves_of_round
 from headrace.targets import Target
 
 
 def make_persistent(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
     """Wrap the body in a loop over the grid, if its programs are independent.
 
-    If they are all equally long, the CTAs take them in turn. Otherwise the chip must let a CTA steal them: the loop
-    then has just the CTA's own program, until `steal_programs` gives it more.
+    If they are all equally long, the CTAs take them in turn. Otherwise a CTA steals them, if the chip lets it: the loop
+    then has just the CTA's own program, until `steal_programs` gives it more. On Hopper, short ones go in rounds.
     """
     unequal = _inequality(kernel)
-    may_steal = target.launch_control and not any(map(_releases_grid, kernel.body.walk()))
-    reason = _obstacle(kernel) or (None if may_steal else unequal)
+    steals = bool(unequal) and target.launch_control and not any(map(_releases_grid, kernel.body.walk()))
+    reason, longest_round = _obstacle(kernel), 0
+    if unequal and not steals and not reason:
+        is_short = target.wgmma and assume_short_programs(kernel, target, guards)
+        reason, longest_round = (None, target.tuning.longest_round) if is_short else (unequal, 0)
     if reason := reason or (None if guards.assume(COUNTABLE) else "the grid's size cannot be checked"):
         remarks.missed(kernel.location, "persistence", reason)
         return
@@ -31,8 +35,15 @@ def make_persistent(kernel: Kernel, target: Target, guards: Guards, remarks: Rem
     rank = rank if guards.assume(*(Within(("grid", axis), 1, 1) for axis in range(rank, 3))) else 3
     sizes = [b(ir.NumPrograms(axis)) for axis in range(rank)]
     body = Block([Value(ir.Tile((), ir.I32), name="program")])
+    total = reduce(partial(b.binary, "mul"), sizes)
+    if steals:
+        trips = ir.program_number(b, [b(ir.ProgramId(axis)) for axis in range(rank)]), total, total
+    elif longest_round:
+        trips = *waves_of_round(b, total, longest_round), b.constant(-1, ir.I32)
+    else:
+        trips = b(ir.CtaId()), total, b(ir.NumCtas())
     with b.inside(body):
-        rest, ids = body.args[0], []
+        rest, ids = program_in_wave(b, body.args[0], total) if longest_round else body.args[0], []
         for size in sizes[:-1]:
             ids.append(b.binary("rem", rest, size))
             rest = b.binary("div", rest, size)
@@ -40,16 +51,14 @@ def make_persistent(kernel: Kernel, target: Target, guards: Guards, remarks: Rem
     ir.rewrite(kernel.body, lambda b, op: [ids[op.axis]] if isinstance(op, ir.ProgramId) else None)
     promises = [op for op in kernel.body.ops if isinstance(op, ir.Promise)]
     body.ops += [op for op in kernel.body.ops if op not in promises]
-    total = reduce(partial(b.binary, "mul"), sizes)
-    if unequal:
-        first, step = ir.program_number(b, [b(ir.ProgramId(axis)) for axis in range(rank)]), total
-    else:
-        first, step = b(ir.CtaId()), b(ir.NumCtas())
-    programs = b.add(ir.For(first, total, step, (), body, num_stages=1, independent=True))
+    programs = b.add(ir.For(*trips, (), body, num_stages=1, independent=True))
     _release_dependents_last(programs)
     kernel.body.ops = [*promises, *b.ops]
     remarks.done(kernel.location, "persistence", "each CTA runs many programs, and loads ahead from one to the next")
-    kernel.launch.persistent, kernel.launch.stealing = True, bool(unequal)
+    if longest_round:
+        how = f"programs differ in length, so the first CTAs run up to {longest_round} each, and the last only one"
+        remarks.done(kernel.location, "rounds", how)
+    kernel.launch.persistent, kernel.launch.stealing, kernel.launch.longest_round = True, steals, longest_round
 
 
 def _releases_grid(op: ir.Op) -> bool:
@@ -81,7 +90,7 @@ def _inequality(kernel: Kernel) -> str | None:
     launch, uses = LaunchExpressions(kernel), Uses(kernel.body)
     for op in kernel.body.walk():
         if isinstance(op, ir.For) and not all(map(launch.exact, (op.start, op.stop, op.step))):
-            return "its programs differ in length, which the hardware balances better"
+            return "its programs differ in length, and the hardware balances long ones better"
         if isinstance(op, ir.Dot) and any(isinstance(outer, ir.If) for outer in uses.enclosing(op)):
-            return "some programs may skip their dots, which the hardware balances better"
+            return "some programs may skip their dots, and the hardware balances long ones better"
     return None

@@ -28,6 +28,11 @@ def mark_unrolled_loops(kernel: Kernel, target: Target, threads: int, remarks: R
                 remarks.done(loop.location, "unrolling", f"all {trips} trips")
 
 
+def only_reads_and_computes(ops: list[Op]) -> bool:
+    """Whether each thread does so by itself."""
+    return not any(_needs_a_loop(op) or _exchanges(op) for op in ops)
+
+
 def _needs_a_loop(op: Op) -> bool:
     """Barriers between writes are placed by what goes round a loop, so writes need one too."""
     is_structured = isinstance(op, For | ir.While | ir.Dot | ir.Mma | ir.BoxAccess)

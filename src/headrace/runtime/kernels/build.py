@@ -17,7 +17,8 @@ from headrace.runtime.kernels.source import ASTSource
 from headrace.runtime.options import LaunchOptions
 from headrace.targets import Target
 
-_RETREATS = {"overlap_dots": "overlap of dots", "specialize": "warp specialisation"}  # options, in the order given up
+# Options, in the order in which they are given up. Persistence goes only if it is in rounds, which gain little.
+_RETREATS = {"persistent": "rounds", "overlap_dots": "overlap of dots", "specialize": "warp specialisation"}
 
 
 class Build:
@@ -115,7 +116,8 @@ class Build:
     def _least_troubled(self, trouble: str, prepare: Callable[[Build], object]) -> Build:
         tried = [self]
         for switch, topic in _RETREATS.items():
-            if getattr(self.options, switch) and tried[-1]._trouble():
+            applies = self.code.plan.longest_round if switch == "persistent" else getattr(self.options, switch)
+            if applies and tried[-1]._trouble():
                 plainer = Build(self.src, self.target, self.options.without(switch), self.refused, self.program)
                 plainer.retreat = (ir.Remark("missed", topic, f"with it, {trouble}"),)
                 prepare(plainer)

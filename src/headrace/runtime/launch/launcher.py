@@ -21,7 +21,17 @@ from functools import partial
 from typing import Any, Protocol
 
 from headrace.ir.intervals import bounds
-from headrace.ir.plan import PROGRAMS, Addressable, Disjoint, Guard, LaunchPlan, Within, on_gpu_with
+from headrace.ir.plan import (
+    PROGRAMS,
+    Addressable,
+    Compact,
+    Disjoint,
+    Guard,
+    LaunchPlan,
+    Within,
+    on_gpu_with,
+    rounds_for,
+)
 from headrace.runtime.arguments.arrays import reach
 from headrace.runtime.errors import ArgumentTypeError, LaunchError
 from headrace.runtime.launch import printing, scratch
@@ -164,6 +174,9 @@ def _blocks(engine: Engine, body: list[str]) -> list[str]:
         most = max(plan.resident * engine.busy_multiprocessors // plan.cluster, 1)
         body.append(f"if (programs := x * y * z) > {most:d}: programs = {most:d}")
         blocks = ["programs", "1", "1"]
+        if plan.longest_round:
+            body.append(f"rounds = rounds_for(int(-(x * y * z // -{most:d})), {plan.longest_round:d})")
+            blocks[1] = "rounds"
     if plan.sharers > 1:
         blocks[0] = f"-(x // -{plan.sharers:d})"
     if plan.cluster > 1:
@@ -184,6 +197,7 @@ def _guard_lines(
     pointers = _pointers(plan)
     simple = [guard for guard in plan.guards if not isinstance(guard, Within)]
     compared = {i for guard in simple if isinstance(guard, Disjoint) for i in (guard.first, guard.second)}
+    compared |= {guard.param for guard in simple if isinstance(guard, Compact)}
     order: list[Guard] = [*simple]
     conditions = [_condition(guard, plan) for guard in simple]
     # Addresses change far more often than sizes do, so the guards on each are remembered apart.
@@ -209,10 +223,12 @@ def _key(memo: Memo[Any]) -> str:
     return "(" + "".join(f"p{i:d}, " if kind == "param" else f"{'xyz'[i]}, " for kind, i in memo.inputs) + ")"
 
 
-def _condition(guard: Disjoint | Addressable, plan: LaunchPlan) -> str:
+def _condition(guard: Disjoint | Addressable | Compact, plan: LaunchPlan) -> str:
     match guard:
         case Disjoint(a, b):
             return f"end{a:d} <= start{b:d} or end{b:d} <= start{a:d}"
+        case Compact(a, size):
+            return f"end{a:d} - start{a:d} <= {size:d}"
         case Addressable():
             return " and ".join(f"map{i} is not None" for i in range(len(plan.tensor_maps))) or "True"
 
@@ -243,4 +259,4 @@ def checked_grid(kernel: str, grid: Any) -> tuple[int, int, int]:
     return x, y, z
 
 
-_HELPERS = {"reach": reach, "checked_grid": checked_grid}
+_HELPERS = {"reach": reach, "checked_grid": checked_grid, "rounds_for": rounds_for}

@@ -192,10 +192,10 @@ def test_programs_that_wait_for_each_other_each_keep_a_block():
     assert "wait for each other" in code.missed("warp specialisation")[0].message
 
 
-def test_programs_of_different_lengths_each_keep_a_block_and_the_longest_start_first():
+def test_short_programs_of_different_lengths_run_in_rounds_and_the_longest_start_first():
     code = run_triangle(waits=False)
 
-    assert not code.plan.resident
+    assert code.plan.longest_round
     assert code.done("longest first")
 
 

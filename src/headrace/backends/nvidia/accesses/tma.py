@@ -15,7 +15,7 @@ from headrace.backends.nvidia.debug import fail_if
 from headrace.backends.nvidia.mbarriers import PROXY_FENCE, mbarrier_address
 from headrace.backends.nvidia.roles import elected, first_warp, in_block, issuing_thread
 from headrace.ir import U32
-from headrace.ir.memory import BOX_START_RULE
+from headrace.ir.memory import BOX_START_RULE, shape_of_run
 from headrace.layout import axis_bits, combine
 from headrace.lower.context import Lowering, Rules
 from headrace.thread import Operand, Use
@@ -30,12 +30,15 @@ def _boxes(cx: Lowering, op: ir.TmaLoad | ir.TmaStore) -> Iterator[tuple[Operand
     steps = [[offsets[bit] for bit in axis_bits(op.shape, axis)] for axis in range(len(op.shape))]
     bands = op.bands if isinstance(op, ir.TmaStore) else ()
     rows = next((axis for axis, side in enumerate(op.shape) if side > 1), 0)
-    origin = [cx.scalar(at) for at in op.origin]
-    origin[rows] = b.add(origin[rows], cx.linear(bands, cx.warp))
+    later, rank = op.later if isinstance(op, ir.TmaLoad) else (), len(op.shape)
+    origins, height = [cx.scalar(at) for at in (*op.origin, *later)], shape_of_run(op.shape, later)[rows]
+    origins[rows] = b.add(origins[rows], cx.linear(bands, cx.warp))
     start = b.add(view.address, cx.linear([combine(steps[rows], band) for band in bands], cx.warp))
     for corner in product(*(range(0, side, box) for side, box in zip(op.shape, op.box, strict=True))):
         if not corner[rows] & sum(bands):
-            coordinates = [b.register(b.add(at, step), 32) for at, step in zip(origin, corner, strict=True)]
+            run, row = divmod(corner[rows], height)
+            in_run = zip(origins[run * rank :][:rank], (*corner[:rows], row, *corner[rows + 1 :]), strict=True)
+            coordinates = [b.register(b.add(at, step), 32) for at, step in in_run]
             yield b.add(start, sum(map(combine, steps, corner))), [*reversed(coordinates)]
 
 

@@ -22,8 +22,8 @@ _SCRATCH = """{{
 # {0}, {1} and so on are the results, and then the arguments.
 _FORMS = {
     "thread_id": "mov.u32 {0}, %tid.x;",
-    "cta_id": "mov.u32 {0}, %ctaid.x;",
-    "num_ctas": "mov.u32 {0}, %nctaid.x;",
+    "cta_id": "mov.u32 {0}, %ctaid.{axis};",
+    "num_ctas": "mov.u32 {0}, %nctaid.{axis};",
     "program_id": "mov.u32 {0}, %ctaid.{axis};",
     "num_programs": "mov.u32 {0}, %nctaid.{axis};",
     "param": "ld.param.b{instr.results[0].bits} {0}, [param_{instr.detail}];",

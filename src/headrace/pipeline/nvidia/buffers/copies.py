@@ -49,6 +49,7 @@ def box_bytes(loads: Iterable[ir.LoadBox]) -> int:
 def box_copy(load: ir.LoadBox, view: Value, address: Value, boxing: Boxing, mbarriers: Value, slot: Value) -> Op:
     """The TMA copy that does `load`, by the tensor map at `address`."""
     copy = ir.TmaLoad(view, address, load.origin, mbarriers, slot, load.shape, boxing.box, load.base)
+    copy.later = load.later
     return copy.changed(when=load.when, rows=load.rows, eviction=load.eviction, check_start=load.check_start)
 
 

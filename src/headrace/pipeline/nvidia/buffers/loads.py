@@ -167,7 +167,7 @@ class _Copier:
         filling = ring.acquire(b, when)
         ring.expect(b, filling, box_bytes(loads), when)
         for tile, load, buffer in zip(tiles, loads, buffers, strict=True):
-            boxing = Boxing.of(load.shape, tile.buffer, load.rows)
+            boxing = Boxing.of(load.run_shape, tile.buffer, load.rows)
             address = self.maps.address(load, boxing, in_flight=ring.depth - 1)
             b = edits.before(load)
             b.add(box_copy(load, b(ir.Slot(buffer, filling.slot)), address, boxing, ring.full.ring, filling.slot))

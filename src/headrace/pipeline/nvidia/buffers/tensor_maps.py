@@ -78,6 +78,7 @@ class MapSupplier:
         expressions = [expression for value in fields if (expression := self.launch.exact(value))]
         if len(expressions) == len(fields) and self.guards.assume(Addressable()):
             return self.edits.before(access)(ir.HostTensorMap(self.on_host(access, expressions, boxing, pad_nan)))
+        assert not getattr(access, "later", ()), "runs are inferred only with a map that the launcher builds"
         # No map can describe an empty tensor. It gets a side of one, and every box is moved off it.
         b = self.edits.before(access)
         pairs = zip(access.origin, access.extents, strict=True)

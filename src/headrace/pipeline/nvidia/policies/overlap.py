@@ -89,7 +89,9 @@ def _leads(dot: Op, loop: For) -> bool:
     needs = needed_by(loop.body.ops, dot.operands)
     if any(value.shape and value in loop.carried for op in (*needs, dot) for value in op.inputs()):
         return False
-    return not any(isinstance(op, Dot) or (op.all_effects() and not op.partition) for op in needs)
+    addressing = needed_by(needs, [value for op in needs if op.partition for value in op.operands])
+    own = (op for op in needs if not op.partition and op not in addressing)
+    return not any(isinstance(op, Dot) for op in needs) and not any(op.all_effects() for op in own)
 
 
 def _raise_dots(graph: LoopGraph, order: list[Op], threads: int) -> list[Op]:

@@ -56,7 +56,7 @@ class Channel:
             view = b(ir.Slot(buffer, at.slot))
             match load := crossing.load:
                 case ir.LoadBox():
-                    boxing = Boxing.of(load.shape, crossing.buffer, load.rows)
+                    boxing = Boxing.of(load.run_shape, crossing.buffer, load.rows)
                     address = maps.address(load, boxing, ring.depth, self.drain)
                     b.add(box_copy(load, view, address, boxing, ring.full.ring, at.slot))
                 case ir.Load():

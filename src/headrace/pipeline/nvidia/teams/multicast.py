@@ -97,7 +97,8 @@ def _can_be_halved(copy: TmaLoad, target: Target) -> bool:
     ring = ir.buffer_of(ir.allocation_of(copy.view))
     is_large = prod(copy.shape) * ring.dtype.itemsize >= target.tuning.smallest_multicast
     has_rows = len(ring.shape) > 1 and ring.shape[0] >= 16  # a swizzle repeats every eight
-    return is_large and has_rows and ring.slots != 1 and not copy.rows and isinstance(copy.map.op, ir.HostTensorMap)
+    is_gathered = bool(copy.rows or copy.later)
+    return is_large and has_rows and ring.slots != 1 and not is_gathered and isinstance(copy.map.op, ir.HostTensorMap)
 
 
 def _recipe(copy: TmaLoad, uses: Uses) -> tuple[Value, list[Op]] | None:

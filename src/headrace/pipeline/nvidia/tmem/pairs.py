@@ -51,7 +51,7 @@ def _obstacle(kernel: Kernel, mma: Mma, loads: list[LoadBox], programs: For, use
     if mma.scales:
         return "the dot has scales"
     if len(loads) < 2 or any(
-        load.when or load.rows or len(uses.users_through_views(load.result)) > 1 for load in loads
+        load.when or load.rows or load.later or len(uses.users_through_views(load.result)) > 1 for load in loads
     ):
         return "its operands must go straight from TMA to the tensor cores, and nowhere else"
     launch = LaunchExpressions(kernel)
