@@ -138,6 +138,7 @@ def emit(job: Job, texts: dict[str, str], checked: bool = False) -> Compilation:
         explicit=launch.explicit,
         prints=machine.prints_of(kernel),
         longest_round=launch.longest_round,
+        parts=launch.parts,
     )
     texts[machine.language] = machine.print(lowered.code, plan, job.remarks)
     return Compilation(plan, texts, tuple(job.remarks.entries), lowered)

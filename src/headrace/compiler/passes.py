@@ -26,6 +26,7 @@ PASSES = (
     Pass("canonicalize", optimize.deepen_pipelines, when=c.may_redepth, switch="choose_counts"),
     Pass("canonicalize", optimize.narrow_dequantisation, when=c.on_nvidia, then=remove_dead_code),
     Pass("canonicalize", optimize.swap_operands, when=c.sums_in_registers, then=simplify, switch="swap_operands"),
+    Pass("canonicalize", optimize.split_tiles, when=c.may_redepth, then=simplify, switch="choose_counts"),
     Pass("canonicalize", optimize.boxes_to_pointers),
     Pass("canonicalize", optimize.carry_offsets),
     Pass("canonicalize", optimize.fuse_accumulators),

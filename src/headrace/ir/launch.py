@@ -32,6 +32,7 @@ class Launch:
     stages: int = 0  # of each loop that names no depth of its own; likewise
     wants_producer: bool = True  # whether loops that do not ask for one may get one
     ctas: int = 1  # the CTAs of a cluster that share each program
+    parts: int = 1  # the programs that each of the user's has been split into, along the grid's first axis
     cooperative: bool = False  # whether its launches promise that all programs are resident at once
     persistent: bool = False  # whether each CTA runs many programs, one after the other
     ping_pong: bool = False  # whether two teams of consumers take those programs alternately

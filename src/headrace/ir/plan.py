@@ -138,6 +138,7 @@ class LaunchPlan:
 
     If `resident` is not zero the kernel is persistent: launch at most that many CTAs for each multiprocessor, along
     the first axis, and pass the grid's three sizes as last parameters (i32). The CTAs share out its programs.
+    Before all else, guards included, multiply the grid's first side by `parts`.
     With `longest_round`, launch several rounds of so many CTAs, along the second axis: see `rounds_for`.
     With `sharers`, each warp of a CTA runs a program of its own: divide the grid's first axis by that, rounding up,
     and pass the grid's sizes likewise.
@@ -158,6 +159,7 @@ class LaunchPlan:
     explicit: bool = False  # whether the kernel is written in Gluon
     prints: tuple[Printed, ...] = ()
     longest_round: int = 0
+    parts: int = 1
 
     @property
     def takes_grid(self) -> bool:

@@ -37,6 +37,7 @@ from headrace.optimize.grid.clusters import spread_over_cluster
 from headrace.optimize.grid.order import interleave_rows, keep_neighbours_on_a_die, start_longest_first, walk_in_bands
 from headrace.optimize.grid.persistence import make_persistent
 from headrace.optimize.grid.sharing import programs_to_a_cta
+from headrace.optimize.grid.splitting import split_tiles
 from headrace.optimize.layouts.assign import assign_layouts
 from headrace.optimize.layouts.rows import order_rows
 from headrace.optimize.loops.batches import batch_trips

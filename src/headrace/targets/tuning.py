@@ -142,6 +142,7 @@ class Tuning:
 
     # CTAs on a multiprocessor
     longest_row: int = 65536  # registers that are reduced at once; a longer row is spread over a cluster
+    smallest_split_product: int = 16384  # elements of a result, from which a small grid has its tiles split
     small_program_bytes: int = 4096  # a program of one warp that moves no more shares its CTA
     band_programs: tuple[int, int] = (2, 64)  # the least and the most that a band of the grid is wide
     sharers: int = 4  # such programs to a CTA

@@ -47,9 +47,14 @@ def spread_over_cluster(kernel: Kernel, options: Options, target: Target, remark
         reason = f"the {obstacle.mnemonic} has effects that cannot be shared out, so one CTA runs each program"
         remarks.missed(obstacle.location, f"cluster of {ctas}", reason)
         return
-    kernel.body.ops = _Spreader(Shares(kernel, ctas, target), kernel, remarks).ops
+    kernel.body.ops = one_share(kernel, Shares(kernel, ctas, target), remarks)
     remarks.done(kernel.location, "cluster", f"each program is spread over {ctas} CTAs")
     kernel.launch.ctas = ctas
+
+
+def one_share(kernel: Kernel, shares: Shares, remarks: Remarks) -> list[Op]:
+    """The code of one of the CTAs, which `cta_rank` tells apart. The kernel is left as it is."""
+    return _Spreader(shares, kernel, remarks).ops
 
 
 def _obstacle(kernel: Kernel) -> Op | None:

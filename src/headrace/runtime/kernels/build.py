@@ -79,9 +79,11 @@ class Build:
         """Make the code, or else add to the `fork`. `failing` gives the guards of a plan that the launch fails."""
         fork = self.fork or LaunchPlan(self.src.name, tuple(p.dtype.name for p in self.tile_ir().params), 0, 0)
         try:
-            self._compile(variants.Trial(lambda guards: failing(replace(fork, guards=tuple(guards)))))
+            self._compile(
+                variants.Trial(lambda guards, parts: failing(replace(fork, guards=tuple(guards), parts=parts)))
+            )
         except variants.Refused as refusal:
-            self.fork = replace(fork, guards=(*fork.guards, *sorted(refusal.failed, key=repr)))
+            self.fork = replace(fork, guards=(*fork.guards, *sorted(refusal.failed, key=repr)), parts=refusal.parts)
             if self.is_portable:
                 code.store_fork(self.hash, self.fork)
 

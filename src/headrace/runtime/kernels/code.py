@@ -55,7 +55,7 @@ def translate(
 
         def watch(name: str, job: Any) -> None:
             if trial:
-                trial(job.guards.assumed)
+                trial(job.kernel.launch)
             if dump:
                 dump(name, job)
 

@@ -11,27 +11,28 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from headrace.ir import HeadraceError
+from headrace.ir.launch import Launch
 from headrace.ir.plan import Guard, Round
 
 
 class Refused(HeadraceError):
     """Stops a compilation that has assumed guards which its launch fails."""
 
-    def __init__(self, failed: frozenset[Guard]) -> None:
-        self.failed = failed
+    def __init__(self, failed: frozenset[Guard], parts: int) -> None:
+        self.failed, self.parts = failed, parts
 
 
 @dataclass
 class Trial:
-    """Call it with all that a compilation has assumed so far."""
+    """Call it with what a compilation has decided so far."""
 
-    failing: Callable[[Collection[Guard]], frozenset[Guard]]  # those that the launch fails
+    failing: Callable[[Collection[Guard], int], frozenset[Guard]]  # those that the launch fails, in so many parts
     passed: set[Guard] = field(default_factory=set)
 
-    def __call__(self, assumed: Collection[Guard]) -> None:
-        if fresh := [guard for guard in assumed if guard not in self.passed]:
-            if failed := self.failing(fresh):
-                raise Refused(failed)
+    def __call__(self, launch: Launch) -> None:
+        if fresh := [guard for guard in launch.assumed if guard not in self.passed]:
+            if failed := self.failing(fresh, launch.parts):
+                raise Refused(failed, launch.parts)
             self.passed.update(fresh)
 
 

@@ -45,7 +45,8 @@ class _HostEngine:
         numbers = ", ".join(f"p{i}" for i, dtype in enumerate(self.plan.params) if dtype.endswith("64") or "*" in dtype)
         run = f"run(({', '.join(blocks)}), [{', '.join(values)}], memory([{', '.join(arrays)}], [{numbers}]), {more})"
         return Submission(
-            ["x, y, z = checked_grid(name, grid)", run], scope | {"memory": partial(regions_of, self._array_names)}
+            ["x, y, z = given = checked_grid(name, grid)", f"x *= {self.plan.parts:d}", run],
+            scope | {"memory": partial(regions_of, self._array_names)},
         )
 
 
@@ -98,7 +99,7 @@ class Simulator(_HostEngine):
             other = self._interpreter if checking.may_take_back() else None
             checking.simulate(plan.entry, blocks, simulate, partial(other.run, grid, args, memory) if other else None)
 
-        as_given = f"(x, y, z), [{', '.join(values[: len(plan.params)])}]"
+        as_given = f"given, [{', '.join(values[: len(plan.params)])}]"
         return self._submission(blocks, expressions, arrays, scope | {"run": run}, as_given)
 
 

@@ -89,7 +89,7 @@ def generate(
     values, arrays = [f"p{i}" for i in indices], [f"array{i}" for i in pointers]
     scope: dict[str, Any] = {"name": name, "result": result, **_HELPERS}
     scope["current_stream"] = engine.current_stream
-    body = [*_UNPACK_GRID, *_small_grid_lines(engine, slots, variant, scope)]
+    body = [*_grid_lines(plan), *_small_grid_lines(engine, slots, variant, scope)]
     for i, tensor_map in enumerate(plan.tensor_maps):
         maps = scope[f"maps{i}"] = EncodedMaps(name, tensor_map, engine.encode_tensor_map, Addressable() in plan.guards)
         body.append(f"map{i} = maps{i}[{_key(maps)}]")
@@ -122,7 +122,7 @@ def generate_fork(
     slots = _slots(plan, idle)
     scope: dict[str, Any] = {"name": plan.entry, "result": result, "rest": rest, **_HELPERS}
     body = [
-        *_UNPACK_GRID,
+        *_grid_lines(plan),
         *_guard_lines(plan, multiprocessors, slots, variant, scope),
         f"return rest(grid, stream, {', '.join(slots)})",
     ]
@@ -137,6 +137,10 @@ def failed_guards(
     return generate_fork(plan, multiprocessors, idle, lambda failed: lambda *_: failed, lambda *_: none, none)(
         grid, None, *slots
     )
+
+
+def _grid_lines(plan: LaunchPlan) -> list[str]:
+    return [*_UNPACK_GRID, *[f"x = x * {plan.parts:d}"] * (plan.parts > 1)]
 
 
 def _pointers(plan: LaunchPlan) -> list[int]:

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import headrace as triton
+import headrace.language as tl
+from headrace import ir
+from tests.support.compiling import blank, check, tile, whole
+
+DEFAULTS = {"infer_boxes": True, "specialize": True, "choose_counts": True}
+
+
+@triton.jit
+def product(x, w, out, n, M: tl.constexpr, N: tl.constexpr, THEN: tl.constexpr = ""):
+    acc, first = tl.zeros([M, N], tl.float32), tl.program_id(0) * M
+    for i in range(n):
+        acc = tl.dot(tl.load(x + (first * n + i * M) * 32 + tile(M, 32)), tl.load(w + i * 32 * N + tile(32, N)), acc)
+    at = out + first * N + tile(M, N)
+    if THEN == "sum":
+        acc += tl.sum(acc, 1)[:, None]
+    if THEN == "add its mirror":
+        acc += tl.load(out + first * N + (M * N - 1 - tile(M, N)))
+    if THEN == "count":
+        tl.atomic_add(out, 0.0)
+    tl.store(at, acc + tl.num_programs(0))
+
+
+def arguments(programs, rows, columns):
+    return whole(programs, 3, rows, 32), whole(3, 32, columns), blank(programs, rows, columns), 3
+
+
+@pytest.mark.parametrize(("rows", "columns", "halves"), [(128, 256, (128, 128)), (16, 128, (64, 16))])
+def test_a_small_grid_is_doubled(rows, columns, halves):
+    code = check(product, *arguments(3, rows, columns), grid=(3,), M=rows, N=columns, **DEFAULTS)
+
+    assert code.plan.parts == 2 and [dot.result.shape for dot in code.expanded.find(ir.Dot)] == [halves]
+    assert len(code.plan.tensor_maps) >= 2
+
+
+@pytest.mark.parametrize("then", ["sum", "add its mirror", "count"])
+def test_a_tile_whose_halves_depend_on_each_other_stays_whole(then):
+    assert check(product, *arguments(1, 128, 128), M=128, N=128, THEN=then, **DEFAULTS).plan.parts == 1
+
+
+def test_so_does_one_that_is_stored_over_an_operand():
+    x, w, _, n = arguments(1, 128, 128)
+    storage = np.concatenate([x.ravel(), np.zeros(128 * 128, x.dtype)])
+
+    assert check(product, storage[:], w, storage[:], n, M=128, N=128, **DEFAULTS).plan.parts == 1
+
+
+def test_a_launch_takes_the_variant_for_its_grid_and_gets_the_same_bits():
+    rng = np.random.default_rng(0)
+    x, w = (rng.normal(size=shape).astype(np.float16) for shape in ((3, 128, 32), (3, 32, 128)))
+    outs = blank(128, 128), blank(128, 128)
+    split = product[(1,)](x, w, outs[0], 3, 128, 128)
+    plain = product[(1,)](x, w, outs[1], 3, 128, 128, choose_counts=False)
+
+    assert (split.plan.parts, plain.plan.parts) == (2, 1)
+    assert outs[0].tobytes() == outs[1].tobytes()
