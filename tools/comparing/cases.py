@@ -76,6 +76,7 @@ CASES = {
         "mxfp4": scaled("e2m1", "e2m1", 128, 256, 256, 4, 4, shuffled=True),
         "mxfp8 by mxfp4": scaled("e4m3", "e2m1", 128, 256, 128, 4, 3, shuffled=True),
         "attention": attention(128, 128, 8, 2),
+        "attention, 256 rows": attention(256, 64, 8, 3),
     },
     "sm_120": {
         "GEMM": gemm(128, 128, 64, 8, 3),

@@ -30,6 +30,7 @@ class Footprint:
     least: int = 0  # what a dot's operands take, even with no ring
     lengths: dict[For, int] = field(default_factory=dict)  # of loops whose rings need be no deeper than they are long
     overrides: bool = False  # whether loops are to lose the stages that they name
+    storers: int = 1  # the teams that each stage such a tile
 
     @staticmethod
     def of(kernel: Kernel, target: Target) -> Footprint:
@@ -51,7 +52,7 @@ class Footprint:
     def total(self, stages: int, limits: Limits | None = None) -> int:
         limits = limits or Limits()
         staging = min(self.stored, limits.staging_bytes or self.stored)
-        return self.lasting + self.rings(stages, limits.stages) + staging
+        return self.lasting + self.rings(stages, limits.stages) + self.storers * staging
 
     def fitting(self, stages: int, candidates: Iterable[Limits], ctas: int, target: Target) -> Iterator[Limits]:
         """Those of the limits under which so many CTAs fit on a multiprocessor."""
@@ -88,4 +89,4 @@ def _with_producer(kernel: Kernel, loads: Iterable[ir.Op], target: Target) -> Fo
         else:
             lasting += tile_bytes(load.results)
     stored = max((tile_bytes([store.value]) for store in kernel.find(ir.StoreBox)), default=0)
-    return Footprint(dict(trips), lasting, stored)
+    return Footprint(dict(trips), lasting, stored, storers=2 if kernel.launch.halves else 1)

@@ -1,4 +1,4 @@
-"""Which share of each tile a CTA of a cluster must compute.
+"""Which share of each tile a CTA of a cluster, or one of several teams, must compute.
 
 A *share* of a tile is one of its equal slices along an axis, the one that the CTA's rank picks; with None for an axis
 it is the whole tile. Each write to memory picks an axis, and demand flows backwards from there. A tile that is needed
@@ -17,7 +17,7 @@ from headrace.targets import Target
 
 Axis = int | None
 Share = tuple[Value, Axis]
-_Demand = tuple[Op | Value, Axis]
+Demand = tuple[Op | Value, Axis]
 
 _BOX_ROW = 16  # bytes; the least that a box may be wide
 
@@ -31,25 +31,29 @@ def _tile_of(op: Op) -> Value | None:
     return op.results[0] if op.results else None
 
 
-class Shares:
-    """`of_op` has the axes along which each op is to be run, and `of_value` those along which each value is needed."""
+class Demands:
+    """`of_op` has the axes along which each op is to be run, and `of_value` those along which each value is needed.
 
-    def __init__(self, kernel: Kernel, ctas: int, target: Target) -> None:
-        self.ctas, self._smallest = ctas, target.tuning.smallest_cluster_reduction
+    A subclass records what is wanted in the end, of tiles that are cut into `count` shares.
+    """
+
+    def __init__(self, kernel: Kernel, count: int) -> None:
+        self.count = count
         self.of_op: dict[Op, list[Axis]] = {}
         self.of_value: dict[Value, list[Axis]] = {}
-        ops = list(_program_ops(kernel.body))
-        self._merged = {name: merge for op in ops for merge in merges(op) for name in merge[0]}
-        writes = [op for op in ops if op.effects & Effect.WRITES or isinstance(op, ir.Assert)]
-        self.once = {op for op in writes if op.effects & Effect.WRITES}  # all others may be repeated
-        for op in ops:
-            if isinstance(op, ir.Control):
-                self._record(self._reach((value, None) for value in _controls(op)))
-            elif op not in writes and op.effects & ~Effect.READS and not isinstance(op, ir.Promise):
-                self._record(self._reach([(op, None)]))
-        for op in sorted(writes, key=_size, reverse=True):
-            axes: list[Axis] = [axis for axis in range(len(_shape(op))) if self.operand_axes(op, axis) is not None]
-            self._record(min((self._reach([(op, axis)]) for axis in axes or [None]), key=self._cost))
+        self.ops = list(_program_ops(kernel.body))
+        self._merged = {name: merge for op in self.ops for merge in merges(op) for name in merge[0]}
+        self.once = {op for op in self.ops if op.effects & Effect.WRITES}  # all others may be repeated
+
+    def needed_whole(self, op: Op) -> list[Demand]:
+        """What an op that writes no tile asks for by itself."""
+        if isinstance(op, ir.Control):
+            return [(value, None) for value in _controls(op)]
+        return [(op, None)] if op.effects & ~Effect.READS and not isinstance(op, ir.Promise) else []
+
+    def axes_of(self, op: Op) -> list[Axis]:
+        """Those along which `op` can be shared out."""
+        return [axis for axis in range(len(_shape(op))) if self.operand_axes(op, axis) is not None]
 
     def operand_axes(self, op: Op, axis: Axis) -> list[Axis] | None:
         """The share of each operand from which `op` makes its own along `axis`, or None if there are none."""
@@ -57,7 +61,7 @@ class Shares:
         if axis is None:
             return [self.folded_axis(op)] * len(operands)
         shape = _shape(op)
-        if shape[axis] < self.ctas:
+        if shape[axis] < self.count:
             return None
         match op:
             case ir.Broadcast():
@@ -65,7 +69,7 @@ class Shares:
             case ir.Reshape():
                 old = op.source.shape
                 leading = [i for i, side in enumerate(old) if prod(old[:i]) == prod(shape[:axis]) and side > 1]
-                return [leading[0]] if leading and old[leading[0]] >= self.ctas else None
+                return [leading[0]] if leading and old[leading[0]] >= self.count else None
             case ir.Permute():
                 return [op.order[axis]]
             case ir.Reduce():
@@ -76,7 +80,7 @@ class Shares:
                 rows, columns = len(shape) - 2, len(shape) - 1
                 return [None if axis == columns else axis, None if axis == rows else axis, axis]
             case ir.BoxAccess():
-                too_narrow = shape[-1] * ir.pointee_of(op.base).itemsize < _BOX_ROW * self.ctas
+                too_narrow = shape[-1] * ir.pointee_of(op.base).itemsize < _BOX_ROW * self.count
                 if axis == len(shape) - 1 and too_narrow:
                     return None
                 return [axis if axis < len(value.shape) else None for value in operands]
@@ -87,15 +91,12 @@ class Shares:
         return [axis] * len(operands) if isinstance(op, _ALONG_ANY_AXIS) else None
 
     def folded_axis(self, op: Op) -> Axis:
-        """For a reduction whose whole result the CTAs work out together, the axis of which each folds a share."""
-        if not isinstance(op, ir.Reduce):
-            return None
-        shape = op.sources[0].shape
-        return op.axis if shape[op.axis] > self.ctas and prod(shape) >= self._smallest else None
+        """For a reduction whose whole result is worked out from all shares, the axis along which those are cut."""
+        return None
 
-    def _reach(self, start: Iterable[_Demand]) -> list[_Demand]:
+    def reach(self, start: Iterable[Demand]) -> list[Demand]:
         """All that `start` needs and that nothing has needed yet."""
-        found: dict[_Demand, None] = {}
+        found: dict[Demand, None] = {}
         pending = list(start)
         while pending:
             item, axis = demand = pending.pop()
@@ -105,9 +106,9 @@ class Shares:
                 pending += self._needs(item, axis)
         return list(found)
 
-    def _needs(self, item: Op | Value, axis: Axis) -> list[_Demand]:
+    def _needs(self, item: Op | Value, axis: Axis) -> list[Demand]:
         if isinstance(item, Op):
-            needs: list[_Demand] = list(zip(item.operands, self.operand_axes(item, axis) or (), strict=True))
+            needs: list[Demand] = list(zip(item.operands, self.operand_axes(item, axis) or (), strict=True))
             return needs + [(value, None) for value in item.inputs() if value not in item.operands]
         if item in self._merged:
             names, sources = self._merged[item]
@@ -118,14 +119,34 @@ class Shares:
             return [(item.op, axis)]
         return [] if axis is None else [(item, None)]  # a share can be cut from the whole
 
-    def _record(self, demands: Iterable[_Demand]) -> None:
+    def record(self, demands: Iterable[Demand]) -> None:
         for item, axis in demands:
             axes = self.of_op.setdefault(item, []) if isinstance(item, Op) else self.of_value.setdefault(item, [])
             axes.append(axis)
 
-    def _cost(self, demands: Iterable[_Demand]) -> float:
+
+class Shares(Demands):
+    """Each write to memory picks the axis that leaves a CTA the least to do."""
+
+    def __init__(self, kernel: Kernel, ctas: int, target: Target) -> None:
+        super().__init__(kernel, ctas)
+        self._smallest = target.tuning.smallest_cluster_reduction
+        writes = [op for op in self.ops if op in self.once or isinstance(op, ir.Assert)]
+        for op in self.ops:
+            if op not in writes:
+                self.record(self.reach(self.needed_whole(op)))
+        for op in sorted(writes, key=_size, reverse=True):
+            self.record(min((self.reach([(op, axis)]) for axis in self.axes_of(op) or [None]), key=self._cost))
+
+    def folded_axis(self, op: Op) -> Axis:
+        if not isinstance(op, ir.Reduce):
+            return None
+        shape = op.sources[0].shape
+        return op.axis if shape[op.axis] > self.count and prod(shape) >= self._smallest else None
+
+    def _cost(self, demands: Iterable[Demand]) -> float:
         """Roughly the work of one CTA."""
-        return sum(_work(op) / (1 if axis is None else self.ctas) for op, axis in demands if isinstance(op, Op))
+        return sum(_work(op) / (1 if axis is None else self.count) for op, axis in demands if isinstance(op, Op))
 
 
 _ALONG_ANY_AXIS = (

@@ -62,6 +62,7 @@ PASSES = (
     Pass("partition", optimize.restart_accumulators, UNITS, when=c.uses_tmem),
     Pass("partition", nvidia.move_accumulators_to_tmem, UNITS, TMEM, when=c.tmem_teams, then=remove_dead_code),
     Pass("partition", nvidia.sink_tmem_reads, TMEM, when=c.tmem_teams),
+    Pass("partition", nvidia.cut_into_halves, TMEM, when=c.tmem_teams, switch="alternate"),
     Pass("partition", nvidia.pair_ctas, TMEM, when=c.may_pair, switch="multicast"),
     Pass("partition", optimize.limit_channels, UNITS, when=c.partitioned),
     Pass("partition", nvidia.copy_scales, TMEM, when=c.tmem_teams, then=remove_dead_code),

@@ -60,7 +60,7 @@ def shared_memory(lowered: Lowered, target: Target, pipelines: Sequence[Pipeline
 
 def tensor_memory(kernel: ir.Kernel, target: Target) -> Iterator[Resource]:
     for reserve in kernel.find(ir.ReserveTmem):
-        shares = largest_first(map(_columns, kernel.find(ir.AllocTmem)))
+        shares = largest_first(_columns(op) for op in kernel.find(ir.AllocTmem) if not op.over)
         yield Resource("tensor memory", "columns", reserve.columns, target.tmem_columns, shares)
 
 

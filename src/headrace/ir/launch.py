@@ -36,6 +36,7 @@ class Launch:
     cooperative: bool = False  # whether its launches promise that all programs are resident at once
     persistent: bool = False  # whether each CTA runs many programs, one after the other
     ping_pong: bool = False  # whether two teams of consumers take those programs alternately
+    halves: bool = False  # whether two teams each take half of a program's rows, and ping-pong at the MMA warp
     multicast: bool = False  # whether CTAs come in pairs that share TMA loads
     mma_pairs: bool = False  # whether CTAs come in pairs, of which the first issues the MMAs of both
     stealing: bool = False  # whether the whole grid is launched, and CTAs take over programs that have not started

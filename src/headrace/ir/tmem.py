@@ -45,11 +45,12 @@ class FreeTmem(Op):
 
 @op("alloc_tmem", Effect.SHARED)
 class AllocTmem(Op):
-    """It has no `base` and no `column` until tensor memory is shared out."""
+    """It has no `base` and no `column` until tensor memory is shared out. It may lie `over` another's columns."""
 
     type: TmemBuffer
     base: Value | None = None
     column: int = 0
+    over: Value | None = None
 
     def infer(self) -> Iterable[Type]:
         return (self.type,)

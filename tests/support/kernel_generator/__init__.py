@@ -25,6 +25,7 @@ from .tiles import Tiles
 from .weights import Weights
 from .writer import FEATURES
 
+_WITH_TMEM = ("sm_10", "sm_11")
 _SCRIPT = """\
 import headrace as triton
 import headrace.language as tl
@@ -66,6 +67,15 @@ def _stream_options(kernel, stages, body):
     }
 
 
+def _make_tall(kernel):
+    """Attention on so many rows that it may be cut into halves, alone or among other statements."""
+    kernel.m, kernel.warps = 256, kernel.pick(8, 8, 4)
+    kernel.n, kernel.k = kernel.pick((32, 32), (64, 32), (32, 64))
+    kernel.only_attends = not kernel.one_in(3)
+    kernel.features |= {"attention"}
+    kernel.features -= {"clusters", *("stores", "aliases", "atomics", "unaligned") * kernel.only_attends}
+
+
 def write_script(rng, engine, features=(), small=False):
     """The kernel may use the `features` given, besides some that are drawn. A `small` one is not assembled."""
     kernel = _Kernel(rng, features, small)
@@ -73,6 +83,8 @@ def write_script(rng, engine, features=(), small=False):
     if not kernel.ptx and kernel.one_in(4):  # AMD's policy puts a dot off only in a loop that does little else
         kernel.only_attends = True
         kernel.features -= {"stores", "aliases", "atomics", "disturbances", "branches"}
+    if engine.startswith(_WITH_TMEM) and ("tall" in features or kernel.one_in(5)):
+        _make_tall(kernel)
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 1, 2, 3, 4, 5, 6)}
     options |= {

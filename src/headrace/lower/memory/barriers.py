@@ -32,6 +32,13 @@ class PerTrip:
     key: Hashable
 
 
+@dataclass(frozen=True)
+class OwnLanes:
+    """An owner in TMEM: each warp keeps to some lanes, whatever the columns hold."""
+
+    offsets: tuple[int, ...]
+
+
 class Access(NamedTuple):
     region: Region
     wrote: bool
@@ -189,6 +196,8 @@ class Placer:
 
     def conflict(self, old: Access, touch: Touch, known_apart: Apart) -> bool:
         if touch.use not in WRITING and not (old.wrote and touch.use in READING):
+            return False
+        if isinstance(old.owner, OwnLanes) and old.owner == touch.owner:
             return False
         if old.region is touch.region and not (old.wrote and old.owner == MBARRIER):
             same_threads = old.owner is not None and old.owner == touch.owner

@@ -14,7 +14,8 @@ from headrace import ir
 from headrace.analysis import Aspect, observer_of
 from headrace.analysis.pressure import Live
 from headrace.analysis.shares import Axis, Share, Shares
-from headrace.ir import I32, Block, Builder, Kernel, Op, Remarks, Shape, Value
+from headrace.ir import I32, Block, Builder, Kernel, Op, Remarks, Value
+from headrace.optimize.grid.slices import add_slice, sliced, with_item
 from headrace.targets import Options, Target
 
 
@@ -67,7 +68,7 @@ def _obstacle(kernel: Kernel) -> Op | None:
 
 class _Spreader:
     def __init__(self, shares: Shares, kernel: Kernel, remarks: Remarks) -> None:
-        self.shares, self.ctas, self.remarks = shares, shares.ctas, remarks
+        self.shares, self.ctas, self.remarks = shares, shares.count, remarks
         self.ops: list[Op] = []
         self.b = Builder(self.ops)
         self.b.location = kernel.location
@@ -104,7 +105,7 @@ class _Spreader:
             fields[name] = new = Block()
             index: list[Share] = [(op.index, None)] if isinstance(op, ir.For) else []
             for arg, axis in index + picked(region.args) if region.args else ():
-                new.args.append(Value(ir.Tile(self.sides(arg.shape, axis), arg.dtype), name=arg.name))
+                new.args.append(Value(ir.Tile(sliced(arg.shape, axis, self.ctas), arg.dtype), name=arg.name))
                 self.made[arg][axis] = new.args[-1]
             with self.b.inside(new):
                 self.run(region)
@@ -121,20 +122,7 @@ class _Spreader:
         twin.map_operands(lambda _: next(operands))
         if axis is None:
             return self.whole(twin, reduced_together=self.shares.folded_axis(op) is not None)
-        if isinstance(twin, ir.Arange):
-            size = twin.size // self.ctas
-            return [b.binary("add", b(ir.Arange(twin.start, size)), self.start(size))]
-        if isinstance(twin, ir.Hint) and twin.multiple_of:
-            # A share may start inside a contiguous group, and is then aligned only to its own length.
-            unit = twin.source.dtype.pointee.itemsize if twin.source.dtype.pointee else 1
-            multiple = min(twin.multiple_of[axis], twin.source.shape[axis] * unit)
-            twin.multiple_of = _with(twin.multiple_of, axis, multiple)
-        if isinstance(twin, ir.Constant | ir.Broadcast | ir.Reshape | ir.LoadBox):
-            twin.shape = self.sides(twin.shape, axis)
-        if isinstance(twin, ir.LoadBox | ir.StoreBox) and (axis or twin.rows is None):
-            side = (twin.shape if isinstance(twin, ir.LoadBox) else twin.value.shape)[axis]
-            twin.origin = _with(twin.origin, axis, b.binary("add", twin.origin[axis], self.start(side)))
-        return b.add(twin.changed()).results
+        return add_slice(b, twin, axis, self.ctas, self.start)
 
     def whole(self, op: Op, reduced_together: bool) -> Sequence[Value]:
         """What the world can see is left to the first CTA."""
@@ -147,7 +135,7 @@ class _Spreader:
                 op.mask = b.both(op.mask, b.broadcast(self.is_first, op.pointer.shape))
             case ir.StoreBox():  # the others aim beyond the tensor's last column
                 beyond = b.binary("and", b.binary("add", b.binary("max", op.extents[-1], 0), 15), -16)
-                op.origin = _with(op.origin, len(op.origin) - 1, b.select(self.is_first, op.origin[-1], beyond))
+                op.origin = with_item(op.origin, len(op.origin) - 1, b.select(self.is_first, op.origin[-1], beyond))
             case ir.Print():
                 return b.branch(self.is_first, lambda: b.add(op).results)
         return b.add(op).results
@@ -172,24 +160,17 @@ class _Spreader:
         if axis is None:
             return b(ir.Reshape(b(ir.Gather(every, b.constant(0, I32, (1, *own.shape)), 0)), own.shape))
         side_by_side = b(ir.Permute(every, (*range(1, axis + 1), 0, *range(axis + 1, rank + 1))))
-        return b(ir.Reshape(side_by_side, _with(own.shape, axis, own.shape[axis] * self.ctas)))
+        return b(ir.Reshape(side_by_side, with_item(own.shape, axis, own.shape[axis] * self.ctas)))
 
     def cut(self, whole: Value, axis: int) -> Value:
-        b, shape = self.b, self.sides(whole.shape, axis)
+        b, shape = self.b, sliced(whole.shape, axis, self.ctas)
         index = b.binary("add", b(ir.Arange(0, shape[axis])), self.start(shape[axis]))
-        index = b(ir.Reshape(index, _with((1,) * len(shape), axis, shape[axis])))
+        index = b(ir.Reshape(index, with_item((1,) * len(shape), axis, shape[axis])))
         return b(ir.Gather(whole, b.broadcast(index, shape), axis))
 
     def get(self, shares: Sequence[Share]) -> list[Value]:
         return [self.made[value][axis] for value, axis in shares]
 
-    def sides(self, shape: Shape, axis: Axis) -> Shape:
-        return shape if axis is None else _with(shape, axis, shape[axis] // self.ctas)
-
     def start(self, side: int) -> Value:
         """Where this CTA's share begins, if it is this long."""
         return self.b.binary("mul", self.rank, side)
-
-
-def _with(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:position], item, *items[position + 1 :])

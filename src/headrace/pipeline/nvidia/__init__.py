@@ -16,6 +16,7 @@ from headrace.pipeline.nvidia.teams.split import split_into_teams
 from headrace.pipeline.nvidia.teams.stealing import steal_programs
 from headrace.pipeline.nvidia.tmem.accumulators import move_accumulators_to_tmem
 from headrace.pipeline.nvidia.tmem.columns import TENSOR_MEMORY, assign_columns, columns_needed
+from headrace.pipeline.nvidia.tmem.halves import cut_into_halves
 from headrace.pipeline.nvidia.tmem.ownership import release_by_commits
 from headrace.pipeline.nvidia.tmem.pairs import pair_ctas, signal_leader
 from headrace.pipeline.nvidia.tmem.partitioning import partition_around_mmas

@@ -6,7 +6,7 @@ between the two `tcgen05` fences that let barriers and mbarriers order it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from headrace import ir
@@ -15,6 +15,7 @@ from headrace.backends.nvidia.roles import cta_group
 from headrace.ir import U32, TmemBuffer, Value
 from headrace.layout import Layout, combine
 from headrace.lower.context import Lowering, Rules
+from headrace.lower.memory.barriers import OwnLanes
 from headrace.thread import Branch, Code, Instr, Kind, Loop, Operand, Region, Use
 from headrace.thread.integers import split
 
@@ -101,10 +102,18 @@ def _moves(cx: Lowering, view: TmemView, layout: Layout) -> Iterator[tuple[list[
         yield group, f"{shape}.x{max(size // 4, 1)}", base, f"+{offset}]{suffix}"
 
 
+def _owner(view: TmemView, layout: Layout) -> Hashable:
+    """Four warps cannot meet in TMEM, and nor do more if they share out the lanes."""
+    further = tuple(view.type.offsets.get(bit, 0) >> 2 for bit in layout.warps[2:])
+    if all(offset >> 16 for offset in further):
+        return OwnLanes(further)
+    return None if layout.copies else layout
+
+
 @RULES.rule(ir.ReadTmem)
 def read_tmem(cx: Lowering, op: ir.ReadTmem) -> None:
     b, view, layout = cx.b, TmemView.of(cx, op.view), cx.layout(op.result)
-    b.touch(view.region, Use.READ, None if layout.copies else layout)
+    b.touch(view.region, Use.READ, _owner(view, layout))
     b.asm(FENCE_AFTER_SYNC)
     bits, loaded = op.result.dtype.bits, []
     for group, shape, base, address in _moves(cx, view, layout):
@@ -132,7 +141,7 @@ def write_tmem(cx: Lowering, op: ir.WriteTmem) -> None:
         b.asm("tcgen05.wait::st.sync.aligned;")
         b.asm(_FENCE_BEFORE_SYNC)
 
-    b.touch(view.region, Use.WRITE, None if layout.copies else layout)
+    b.touch(view.region, Use.WRITE, _owner(view, layout))
     b.branch(b.compare("eq", U32, b.and_(cx.warp, layout.copies >> 7 << 2), 0), write)
 
 

@@ -17,6 +17,7 @@ from headrace.pipeline.body import place_of
 from headrace.pipeline.graph import LoopGraph
 from headrace.pipeline.nvidia.teams.partitions import PRODUCER
 from headrace.pipeline.nvidia.tmem.buffers import accesses_in, tmem_buffers
+from headrace.pipeline.nvidia.tmem.overlays import Relay
 from headrace.pipeline.nvidia.tmem.restarts import Restart
 from headrace.pipeline.schedule import Schedule, put_off_all_but, schedule_of
 
@@ -53,18 +54,29 @@ def mmas_before_reads(graph: LoopGraph, restarts: Sequence[Restart], remarks: Re
     return put_off_all_but(early, schedule_of(graph.loop)) if early else None
 
 
-def leading_mmas_first(graph: LoopGraph, slots: Mapping[Value, int], remarks: Remarks) -> Schedule | None:
-    """For a loop whose MMAs have a team. One that needs only the producer must not queue behind one that waits."""
+def leading_mmas_first(
+    graph: LoopGraph, slots: Mapping[Value, int], relays: Sequence[Relay], remarks: Remarks
+) -> Schedule | None:
+    """For a loop whose MMAs have a team. One that needs only the producer must not queue behind one that waits.
+
+    The first MMA of a relay can go no earlier than just after the last iteration's second. That is a gain if there are
+    several relays, which then take turns.
+    """
     mmas = [op for op in graph.ops if isinstance(op, Mma)]
-    leading = [mma for mma in mmas if _leads(graph, mma, slots)]
+    follows = {relay.first: relay.second for relay in relays if relay.first in mmas}
+    with_room = [mma for mma in mmas if slots.get(mma.acc, 1) > 1 or (mma in follows and len(follows) > 1)]
+    leading = [mma for mma in with_room if _leads(graph, mma)]
     loads = [op for op in graph.ops if op.partition == PRODUCER]
     loads_in_branches = any(op.partition == PRODUCER and op not in loads for op in graph.loop.body.walk())
     if not leading or leading == mmas or loads_in_branches:
         return None
     early = {*leading, *loads, *graph.upstream(*leading, *loads)}
     # Order 0 is left for handing TMEM from team to team.
-    as_written = {op: Placement(0, position) for position, op in enumerate(graph.ops, start=1)}
-    staged = put_off_all_but(early, as_written)
+    order = list(graph.ops)
+    for mma in filter(follows.__contains__, leading):
+        order.remove(mma)
+        order.insert(order.index(follows[mma]) + 1, mma)
+    staged = put_off_all_but(early, {op: Placement(0, position) for position, op in enumerate(order, start=1)})
     schedule = {op: staged[op] for op in sorted(staged, key=lambda op: staged[op].stage)}
     if isinstance(graph.guards_for(schedule), Hazard):
         return None
@@ -72,11 +84,11 @@ def leading_mmas_first(graph: LoopGraph, slots: Mapping[Value, int], remarks: Re
     return schedule
 
 
-def _leads(graph: LoopGraph, mma: Mma, slots: Mapping[Value, int]) -> bool:
-    """Whether `mma` needs nothing but loads, and its accumulator is a ring that is simply read once."""
+def _leads(graph: LoopGraph, mma: Mma) -> bool:
+    """Whether `mma` needs nothing but loads, and its accumulator is simply read once."""
     others = [op for op in graph.ops if op is not mma and accesses_in(op, mma.acc)]
     is_read_once = [type(op) for op in others] == [ir.ReadTmem]
-    if tmem_buffers(mma) != [mma.acc] or slots[mma.acc] == 1 or not is_read_once:
+    if tmem_buffers(mma) != [mma.acc] or not is_read_once:
         return False
     needs = [inner for op in graph.upstream(mma) for inner in op.walk()]
     return all(op.partition in (None, PRODUCER) and not tmem_buffers(op) for op in needs)

@@ -59,7 +59,7 @@ def _share_around_mmas(kernel: Kernel, target: Target) -> None:
     kernel.launch.registers = entry = _entry_registers(warps, target)
     size = {team: team.next_warp - team.first_warp for team in teams}
     share = {team: tuning.issuer_registers if team.warps == 1 else tuning.worker_registers for team in teams}
-    wanted = {team: _wanted_beside_tmem(team, target) for team in teams}
+    wanted = {team: _wanted_beside_tmem(team, kernel.launch.halves, target) for team in teams}
     spare = entry * warps - sum(share[team] * size[team] for team in teams)
 
     def can_grow(team: Team) -> bool:
@@ -83,9 +83,9 @@ def _entry_registers(warps: int, target: Target) -> int:
     return _in_grains(min(target.registers // (warps * target.lanes), target.tuning.entry_registers), target)
 
 
-def _wanted_beside_tmem(team: Team, target: Target) -> float:
+def _wanted_beside_tmem(team: Team, halves: bool, target: Target) -> float:
     """Zero for a team that only loads or issues MMAs."""
     tiles = Pressure(team.body).peak(at=ir.ReadTmem).registers(team.warps * target.lanes)
-    if team.first_warp == 0:
+    if team.first_warp == 0 or (halves and tiles):
         return registers_needed(tiles, target.tuning.overheads.default_team)
     return registers_needed(tiles, target.tuning.overheads.tmem_reader) if tiles else 0

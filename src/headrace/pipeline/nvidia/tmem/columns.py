@@ -57,7 +57,10 @@ def _place(kernel: Kernel, widths: Mapping[AllocTmem, int]) -> dict[AllocTmem, r
     """First fit, the buffers with the widest slots first."""
     lives = lifetimes(kernel)
     placed: dict[AllocTmem, range] = {}
-    for allocation in sorted(widths, key=lambda op: -op.type.slot_columns):
+    for allocation in sorted(widths, key=lambda op: (op.over is not None, -op.type.slot_columns)):
+        if allocation.over and isinstance(below := allocation.over.op, AllocTmem):
+            placed[allocation] = placed[below][: widths[allocation]]
+            continue
         life, width, start = lives[allocation], widths[allocation], 0
         for other, taken in sorted(placed.items(), key=lambda entry: entry[1].start):
             live_together = lives[other].start <= life.stop and life.start <= lives[other].stop
@@ -78,6 +81,7 @@ def lifetimes(kernel: Kernel) -> dict[AllocTmem, range]:
     lives = {}
     for allocation in kernel.find(AllocTmem):
         users: list[Op] = [allocation, *uses.users[allocation.result]]
+        users += [user for op in users[1:] if isinstance(op, AllocTmem) for user in uses.users[op.result]]
         users += [user for op in users if isinstance(op, ir.Slot | ir.View) for user in uses.users[op.result]]
         sites = (uses.ancestor_in(uses.block[allocation], op) or op for op in users)
         last = max(sites, key=uses.order.__getitem__)

@@ -21,18 +21,26 @@ from headrace.analysis import Uses
 from headrace.analysis.depth import start_of
 from headrace.analysis.hazards import buffers_read, run_in_order
 from headrace.ir import Builder, Edits, Kernel, Mma, Op, Value
-from headrace.pipeline.nvidia.mbarrier_ring import Arrival, MbarrierRing, allocate_mbarriers
+from headrace.pipeline.nvidia.mbarrier_ring import Arrival, MbarrierRing, Mbarriers, allocate_mbarriers
 from headrace.pipeline.nvidia.teams.partitions import DEFAULT, team_of
 from headrace.pipeline.nvidia.tmem.buffers import make_ring, use_slot
+from headrace.pipeline.nvidia.tmem.overlays import Relay
 from headrace.pipeline.ring import step
 from headrace.targets import WARPGROUP
 
 
-def pass_between_teams(kernel: Kernel, slots: dict[Value, int], owner: int, warps: int) -> None:
-    """Allocate each buffer with so many slots, for the whole kernel. `warps` is the size of the default team."""
+def pass_between_teams(
+    kernel: Kernel, slots: dict[Value, int], overlays: dict[Value, list[Relay]], owner: int, warps: int
+) -> None:
+    """Allocate the overlays, and each other buffer with so many slots, for the whole kernel.
+
+    `warps` is the size of the default team.
+    """
     handover = _Handover(kernel, owner, warps)
     for buffer, depth in slots.items():
         handover.add(buffer, depth)
+    for relays in overlays.values():
+        handover.add_overlay(relays)
     handover.wait_for_all_mmas(handover.end)
     handover.edits.apply()
     kernel.body.ops += handover.end.ops
@@ -71,11 +79,33 @@ class _Handover:
                 b = self.edits.before(mma)
                 use_slot(b, mma, buffer, b.constant(0, ir.I32))
 
+    def add_overlay(self, relays: list[Relay]) -> None:
+        """Neither side waits for the columns to be free. The owner has heard that of the team before the second MMA,
+        and the team hears it of the second MMA with the next trip's first."""
+        accumulator, operand, team = relays[0].read.view, relays[0].write.view, team_of(relays[0].read)
+        top = self.edits.first(relays[0].first)
+        top.add(make_ring(accumulator, 1))
+        top.add(make_ring(operand, 1)).over = accumulator
+        sums = MbarrierRing(top, 1, allocate_mbarriers(top, 1, Arrival.MMAS, teams=True), teams=True)
+        factors = MbarrierRing(top, 1, self._arrivals_of(top, 1, team), teams=True)
+        for first, read, write, second in relays:
+            b = self.edits.after(first)
+            sums.commit(b, sums.acquire(b))
+            sums.wait(self.edits.before(read).in_partition(team))
+            b = self.edits.after(write).in_partition(team)
+            factors.commit(b, factors.acquire(b))
+            factors.wait(self.edits.before(second), first_warp=True)
+            for op, buffer in (first, accumulator), (read, accumulator), (write, operand), (second, operand):
+                b = self.edits.before(op)
+                use_slot(b, op, buffer, b.constant(0, ir.I32))
+
+    def _arrivals_of(self, top: Builder, depth: int, team: int) -> Mbarriers:
+        return allocate_mbarriers(top, depth, Arrival.WARPS, self.warps if team == DEFAULT else WARPGROUP, teams=True)
+
     def _ring(self, top: Builder, depth: int, team: int, filled_by_mmas: bool) -> MbarrierRing:
         """The ring between the owner and one team."""
         from_mmas = allocate_mbarriers(top, depth, Arrival.MMAS, teams=True)
-        warps = self.warps if team == DEFAULT else WARPGROUP
-        from_team = allocate_mbarriers(top, depth, Arrival.WARPS, warps, teams=True)
+        from_team = self._arrivals_of(top, depth, team)
         if filled_by_mmas:
             return MbarrierRing(top, depth, full=from_mmas, empty=from_team, teams=True)
         return MbarrierRing(top, depth, full=from_team, empty=from_mmas, teams=True)

@@ -23,6 +23,7 @@ from headrace.pipeline.graph import LoopGraph
 from headrace.pipeline.nvidia.policies.mmas import leading_mmas_first
 from headrace.pipeline.nvidia.teams.partitions import MMA, team_of
 from headrace.pipeline.nvidia.tmem.columns import lifetimes
+from headrace.pipeline.nvidia.tmem.overlays import Relay, find_overlays
 from headrace.pipeline.nvidia.tmem.ownership import pass_between_teams
 from headrace.pipeline.nvidia.tmem.restarts import is_restarted_after
 from headrace.pipeline.schedule import apply_schedule
@@ -36,18 +37,32 @@ def plan_tmem(
     owner = _partition_of_mmas(kernel)
     slots = {op.result: slots_for_lag(_lag(op, owner, kernel, uses)) for op in kernel.find(ir.AllocTmem)}
     _share_between_loops(kernel, slots, uses)
+    overlays = _overlay_operands(kernel, slots, remarks)
+    relays = [relay for found in overlays.values() for relay in found]
     for loop in kernel.find(For):
         has_stages = any(op.placement and op.placement.stage for op in loop.body.ops)
         mmas = sum(isinstance(op, Mma) for op in loop.body.ops)
         if stages_of(loop) > 1 and mmas > 1 and loop.is_innermost and not has_stages:
             name_yields(loop)
             graph = LoopGraph(loop, kernel, target, guards, rings=[ring for ring in slots if slots[ring] > 1])
-            if schedule := leading_mmas_first(graph, slots, remarks):
+            if schedule := leading_mmas_first(graph, slots, relays, remarks):
                 apply_schedule(graph, schedule, guards)
     for buffer, count in slots.items():
         if count > 1 and isinstance(buffer.op, ir.AllocTmem):
             remarks.done(buffer.op.location, "tensor memory", f"{count} buffers for the {buffer.op.type.holds}")
-    pass_between_teams(kernel, slots, owner, warps)
+    pass_between_teams(kernel, slots, overlays, owner, warps)
+
+
+def _overlay_operands(kernel: Kernel, slots: dict[Value, int], remarks: Remarks) -> dict[Value, list[Relay]]:
+    """Put operands over the accumulators that have one slot. Halves need no second: the other half fills the gap."""
+    holds = {buffer: ir.tmem_buffer_of(buffer).holds for buffer in slots}
+    single = [buffer for buffer in slots if slots[buffer] == 1 or kernel.launch.halves]
+    accumulators, operands = ([b for b in single if holds[b] == what] for what in ("accumulator", "operand"))
+    overlays = find_overlays(accumulators, operands, Uses(kernel.body))
+    for accumulator, (relay, *_) in overlays.items():
+        del slots[accumulator], slots[relay.write.view]
+        remarks.done(relay.second.location, "overlaid operand", "it is written over the accumulator that was just read")
+    return overlays
 
 
 def _partition_of_mmas(kernel: Kernel) -> int:

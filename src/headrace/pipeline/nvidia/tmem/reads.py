@@ -13,7 +13,9 @@ from __future__ import annotations
 from headrace import ir
 from headrace.analysis import Uses
 from headrace.analysis.hazards import buffers_read, contested
-from headrace.ir import Block, Kernel
+from headrace.analysis.uses import needed_by
+from headrace.ir import Block, Kernel, Op, Value
+from headrace.pipeline.nvidia.tmem.buffers import accesses_in
 
 
 def sink_tmem_reads(kernel: Kernel) -> None:
@@ -45,3 +47,47 @@ def _sink(read: ir.ReadTmem, block: Block, uses: Uses) -> None:
             break
         at += 1
     block.ops.insert(at, read)
+
+
+def read_one_at_a_time(kernel: Kernel) -> None:
+    """Finish with what has been read of TMEM before reading more, so that a thread need not hold both.
+
+    For a kernel that has no schedule yet.
+    """
+    for block in kernel.body.blocks():
+        for read in [op for op in block.ops if isinstance(op, ir.ReadTmem)]:
+            at = block.ops.index(read)
+            before, after = block.ops[:at], block.ops[at:]
+            early = _work_in_hand(_made_from_reads(before), after)
+            block.ops = [*before, *(op for op in after if op in early), *(op for op in after if op not in early)]
+
+
+def _made_from_reads(ops: list[Op]) -> set[Value]:
+    found: set[Value] = set()
+    for op in ops:
+        if isinstance(op, ir.ReadTmem) or found.intersection(op.inputs()):
+            found.update(op.results)
+    return found
+
+
+def _work_in_hand(held: set[Value], ops: list[Op]) -> set[Op]:
+    """Those of `ops` that use what is `held`, and what they need, if they may pass all the others."""
+    movable: list[Op] = []
+    staying: list[Op] = []
+    unavailable: set[Value] = set()
+    for op in ops:
+        if isinstance(op, ir.WriteTmem):
+            is_free = not any(accesses_in(other, op.view) for other in staying)
+        else:
+            is_free = not op.all_effects() and not isinstance(op, ir.Control)
+        if is_free and unavailable.isdisjoint(op.inputs()):
+            movable.append(op)
+        else:
+            staying.append(op)
+            unavailable.update(op.results)
+    users = []
+    for op in movable:
+        if isinstance(op, ir.WriteTmem) or held.intersection(op.inputs()):
+            users.append(op)
+            held = held.union(op.results)
+    return {*users, *needed_by(movable, (value for op in users for value in op.inputs()))}
