@@ -70,7 +70,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--target", nargs="+", default=["sm_90", "sm_90", "sm_80"], help="gpu, or chips to take turns")
     parser.add_argument("--kinds", nargs="+", default=list(KINDS), choices=KINDS, help="of kernel")
-    parser.add_argument("--features", nargs="+", default=[], choices=[*FEATURES, "tall"], help="what every loop may use")
+    parser.add_argument("--features", nargs="+", default=[], choices=[*FEATURES, "tall"], help="for every loop to use")
     parser.add_argument("--small", action="store_true", help="fewer statements and trips")
     parser.add_argument("--whole", action="store_true", help="do not cut failing kernels down")
     parser.add_argument("--out", type=Path, help="save every failing script in this folder instead of printing any")

@@ -58,6 +58,12 @@ def in_one_block(launch: Launch, plan: LaunchPlan) -> Iterator[Launch]:
         yield replace(alone, params=[*launch.params[:-3], longer, *launch.params[-2:]])
 
 
+def with_programs_to_steal(launch: Launch, ptx: str) -> Iterator[Launch]:
+    """For a kernel with launch control, whose first block takes over some that follow it: enough of those."""
+    if "clusterlaunchcontrol" in ptx and math.prod(launch.grid) <= _PROGRAMS_IN_A_ROW:
+        yield replace(launch, grid=(launch.grid[0] * (_PROGRAMS_IN_A_ROW + 1), *launch.grid[1:]))
+
+
 def with_shorter_loops(launch: Launch, plan: LaunchPlan) -> Iterator[Launch]:
     """Each integer in turn is zero, and then the least other value that is as aligned. Some will bound a loop."""
     for index, param in enumerate(launch.params[: len(plan.params)]):

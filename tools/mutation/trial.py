@@ -16,7 +16,7 @@ from headrace.simulate import Allocation, Checks, load
 from headrace.simulate.engine.queues import GroupQueue
 from headrace.simulate.ptx.decoder import Decoder
 
-from .launches import Launch, contents, fill, in_one_block, with_overlaps, with_shorter_loops
+from .launches import Launch, contents, fill, in_one_block, with_overlaps, with_programs_to_steal, with_shorter_loops
 from .mutants import Mutant, ring_mutants, textual_mutants
 
 _CHECKS = Checks(step_limit=1_000_000)
@@ -75,7 +75,7 @@ def _try_all(subject: Subject, grid: tuple, params: list[bytes], memory: list[Al
         launch.run(load(subject.ptx), _CHECKS)
         return
     final = _try(subject, launch, subject.living, _THOROUGH)
-    longer = list(in_one_block(launch, subject.plan))
+    longer = [*in_one_block(launch, subject.plan), *with_programs_to_steal(launch, subject.ptx)]
     shorter = [] if subject.launches else with_shorter_loops([launch, *longer][-1], subject.plan)
     levels = [_THOROUGH, _CHECKS] if longer else [_THOROUGH]  # programs that were made up may all store to one place
     harder = [(other, "", level) for other in (*longer, *shorter) for level in levels]

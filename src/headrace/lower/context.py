@@ -14,7 +14,7 @@ from headrace.analysis.uses import merges
 from headrace.ir import U32, Block, Buffer, Dot, Kernel, Limits, Location, Mma, Op, Remarks, Trait, Value
 from headrace.layout import Bits, Layout, Spread, axis_bits, blocked, log2, span
 from headrace.targets import Options, Target
-from headrace.thread import Operand, Region, ThreadBuilder
+from headrace.thread import Code, Operand, Region, ThreadBuilder
 
 Offsets = Mapping[int, int]
 """Where each index bit puts an element in shared memory. An element is at the XOR of the offsets of its bits."""
@@ -81,6 +81,9 @@ class Machine(Protocol):
         when: Operand,
     ) -> bool:
         """Write one likewise, and say whether that was done."""
+
+    def trim_fences(self, code: Code) -> None:
+        """Remove those of its own waits and fences that the touches and the barriers show to be needless."""
 
 
 def in_order(by_register: Mapping[int, Operand]) -> list[Operand]:

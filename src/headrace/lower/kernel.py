@@ -58,6 +58,7 @@ def lower_kernel(cx: Lowering, guards: Guards, blocks: int = 1) -> Lowered:
         place_explicit_barriers(b.top)
     else:
         place_barriers(b.top, known_apart)
+        cx.machine.trim_fences(b.top)
     remove_dead_code(b.top)
     sink_unpacking(b.top)
     return Lowered(b.top, shared_bytes, regions, cx.sweeps)

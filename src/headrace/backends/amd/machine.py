@@ -32,6 +32,9 @@ class Amd:
     def store_matrices(*_: object) -> bool:
         return False
 
+    def trim_fences(self, code: Code) -> None:
+        """Its rules write none."""
+
     def print(self, code: Code, plan: LaunchPlan, remarks: Remarks) -> str:
         copies.count_waits(code)
         if self.options.overlap_dots and self.options.schedule_hint == "none" and not plan.explicit:

@@ -6,7 +6,7 @@ from headrace.backends.nvidia import clusters, debug, explicit, inline_asm, mbar
 from headrace.backends.nvidia.accesses import atomics, copies, matrices, memory, tensor_maps, tma
 from headrace.backends.nvidia.numbers import arithmetic, casts, libdevice, reductions
 from headrace.backends.nvidia.numbers.packing import gather_bytes
-from headrace.backends.nvidia.tensor_cores import dots, tcgen05, tmem
+from headrace.backends.nvidia.tensor_cores import dots, fences, tcgen05, tmem
 from headrace.backends.nvidia.tensor_cores.descriptors import prepare_descriptors_early
 from headrace.backends.nvidia.text.accumulators import unpack_late
 from headrace.backends.nvidia.text.printer import entry_name, print_module
@@ -43,11 +43,14 @@ class Nvidia:
         """None go to a log: the driver has a printf."""
         return ()
 
+    def trim_fences(self, code: Code) -> None:
+        if self.target.tmem_columns:
+            fences.remove_needless_fences(code)
+
     def print(self, code: Code, plan: LaunchPlan, remarks: Remarks) -> str:
         gather_bytes(code)
         if plan.explicit:
             unpack_late(code)
             prepare_descriptors_early(code)
-        if self.target.tmem_columns:
-            tmem.merge_fences(code)
+            fences.merge_fences(code)
         return print_module(code, plan, self.target, self.options, self.declarations.values())

@@ -30,6 +30,7 @@ def alloc_mbarriers(cx: Lowering, op: ir.AllocMbarriers) -> None:
         cx.b,
         Region(8 * op.slots, 8, "the mbarriers of a ring", op.location, mbarrier_ordered=op.mbarrier_ordered),
     )
+    region.passes_tmem = op.passes_tmem
     cx.views[op.result] = View(region, b.address(region), ir.buffer_of(op.result))
     b.touch(region, Use.WRITE, MBARRIER)
     for slot in range(op.slots):

@@ -38,9 +38,12 @@ class Mbarriers(NamedTuple):
             b.add(ir.MbarrierArrive(self.ring, slot, when, after_copies=after_copies, fence=fence))
 
 
-def allocate_mbarriers(b: Builder, slots: int, arrival: Arrival, count: int = 1, teams: bool = False) -> Mbarriers:
+def allocate_mbarriers(
+    b: Builder, slots: int, arrival: Arrival, count: int = 1, teams: bool = False, tmem: bool = False
+) -> Mbarriers:
     """A phase ends after `count` arrivals. Those between `teams` need no barrier of lowering's around them."""
-    return Mbarriers(b(ir.AllocMbarriers(slots, count, mbarrier_ordered=teams)), arrival)
+    passes_tmem = tmem or arrival is Arrival.MMAS
+    return Mbarriers(b(ir.AllocMbarriers(slots, count, teams, passes_tmem)), arrival)
 
 
 class MbarrierRing(Ring):

@@ -54,8 +54,8 @@ def test_teams_share_nothing_but_rings_and_each_mbarrier_is_raised_by_one_team_a
 
     assert before_teams == {ir.Alloc, ir.AllocTmem, ir.AllocMbarriers}
     assert [meeting(mbarrier) for mbarrier in mbarriers if meeting(mbarrier) != (1, 2)] == [
-        (1, 1)
-    ]  # the end of all MMAs
+        (3, 3)
+    ]  # the end of all uses of TMEM
 
 
 def test_the_warp_of_the_mmas_frees_operands_by_commits_and_sees_no_tile():

@@ -1,7 +1,7 @@
 """Tensor memory: reserving it, and moving tiles between it and registers.
 
 An address holds a lane in its upper 16 bits and a column in its lower. All accesses are asynchronous, so each stands
-between the two `tcgen05` fences that let barriers and mbarriers order it.
+between the two `tcgen05` fences that let barriers and mbarriers order it. `fences.py` removes those that are needless.
 """
 
 from __future__ import annotations
@@ -16,13 +16,15 @@ from headrace.ir import U32, TmemBuffer, Value
 from headrace.layout import Layout, combine
 from headrace.lower.context import Lowering, Rules
 from headrace.lower.memory.barriers import OwnLanes
-from headrace.thread import Branch, Code, Instr, Kind, Loop, Operand, Region, Use
+from headrace.thread import Kind, Operand, Region, Use
 from headrace.thread.integers import split
 
 RULES = Rules()
 
 FENCE_AFTER_SYNC = "tcgen05.fence::after_thread_sync;"
-_FENCE_BEFORE_SYNC = "tcgen05.fence::before_thread_sync;"
+FENCE_BEFORE_SYNC = "tcgen05.fence::before_thread_sync;"
+WAIT_LOADS = "tcgen05.wait::ld.sync.aligned;"
+WAIT_STORES = "tcgen05.wait::st.sync.aligned;"
 _MOST_BYTES = 128  # of one thread in one instruction
 
 
@@ -78,13 +80,16 @@ def free_tmem(cx: Lowering, op: ir.FreeTmem) -> None:
 @RULES.rule(ir.AllocTmem)
 def alloc_tmem(cx: Lowering, op: ir.AllocTmem) -> None:
     assert op.base is not None
-    cx.regions[op.result] = _columns(op.column, op.type.columns, op.type.holds, op.location)
+    cx.regions[op.result] = _columns(
+        op.column, ir.tmem_buffer_of(op.over or op.result).columns, op.type.holds, op.location
+    )
     cx[op.result] = [cx.b.add(cx.scalar(op.base), op.column)]
 
 
 @RULES.rule(ir.TmemSlot)
 def tmem_slot(cx: Lowering, op: ir.TmemSlot) -> None:
-    step = cx.b.mul(cx.scalar(op.index), ir.tmem_buffer_of(op.ring).slot_columns)
+    below = op.ring.op.over if isinstance(op.ring.op, ir.AllocTmem) else None
+    step = cx.b.mul(cx.scalar(op.index), ir.tmem_buffer_of(below or op.ring).slot_columns)
     cx[op.result] = [cx.b.add(cx.scalar(op.ring), step)]
 
 
@@ -120,8 +125,8 @@ def read_tmem(cx: Lowering, op: ir.ReadTmem) -> None:
         count = len(group) * bits // 32
         text = f"tcgen05.ld.sync.aligned.{shape}.b32 {braced_operands(0, count)}, [${count}{address};"
         loaded.append((group, b.asm(text, [base], [32] * count, kind=Kind.READ)))
-    b.asm("tcgen05.wait::ld.sync.aligned;")
-    b.asm(_FENCE_BEFORE_SYNC)
+    b.asm(WAIT_LOADS)
+    b.asm(FENCE_BEFORE_SYNC)
     values = {at: value for group, words in loaded for at, value in zip(group, b.repack(words, 32, bits), strict=True)}
     cx[op.result] = [values[register] for register in range(len(values))]
 
@@ -138,24 +143,8 @@ def write_tmem(cx: Lowering, op: ir.WriteTmem) -> None:
             b.asm(
                 f"tcgen05.st.sync.aligned.{shape}.b32 [$0{address}, {braced_operands(1, len(words))};", [base, *words]
             )
-        b.asm("tcgen05.wait::st.sync.aligned;")
-        b.asm(_FENCE_BEFORE_SYNC)
+        b.asm(WAIT_STORES)
+        b.asm(FENCE_BEFORE_SYNC)
 
     b.touch(view.region, Use.WRITE, _owner(view, layout))
     b.branch(b.compare("eq", U32, b.and_(cx.warp, layout.copies >> 7 << 2), 0), write)
-
-
-def merge_fences(code: Code) -> None:
-    """Accesses with no other effect between them share one pair of fences. Runs once barriers are placed."""
-    needless: set[Instr] = set()
-    closing: Instr | None = None
-    for node in code.nodes:
-        if isinstance(node, Loop | Branch):
-            closing = None
-            for inner in node.codes:
-                merge_fences(inner)
-        elif isinstance(node, Instr) and node.kind is Kind.EFFECT:
-            if closing and node.detail == FENCE_AFTER_SYNC:
-                needless |= {closing, node}
-            closing = node if node.detail == _FENCE_BEFORE_SYNC else None
-    code.nodes = [node for node in code.nodes if node not in needless]

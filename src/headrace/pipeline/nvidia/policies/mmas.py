@@ -59,12 +59,12 @@ def leading_mmas_first(
 ) -> Schedule | None:
     """For a loop whose MMAs have a team. One that needs only the producer must not queue behind one that waits.
 
-    The first MMA of a relay can go no earlier than just after the last iteration's second. That is a gain if there are
-    several relays, which then take turns.
+    With one slot, the first MMA of a relay can go no earlier than just after the last iteration's second. That is a
+    gain if there are several relays, which then take turns.
     """
     mmas = [op for op in graph.ops if isinstance(op, Mma)]
-    follows = {relay.first: relay.second for relay in relays if relay.first in mmas}
-    with_room = [mma for mma in mmas if slots.get(mma.acc, 1) > 1 or (mma in follows and len(follows) > 1)]
+    follows = {relay.first: relay.second for relay in relays if relay.first in mmas and slots[relay.first.acc] == 1}
+    with_room = [mma for mma in mmas if slots[mma.acc] > 1 or (mma in follows and len(follows) > 1)]
     leading = [mma for mma in with_room if _leads(graph, mma)]
     loads = [op for op in graph.ops if op.partition == PRODUCER]
     loads_in_branches = any(op.partition == PRODUCER and op not in loads for op in graph.loop.body.walk())

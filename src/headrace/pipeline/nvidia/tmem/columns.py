@@ -59,7 +59,7 @@ def _place(kernel: Kernel, widths: Mapping[AllocTmem, int]) -> dict[AllocTmem, r
     placed: dict[AllocTmem, range] = {}
     for allocation in sorted(widths, key=lambda op: (op.over is not None, -op.type.slot_columns)):
         if allocation.over and isinstance(below := allocation.over.op, AllocTmem):
-            placed[allocation] = placed[below][: widths[allocation]]
+            placed[allocation] = placed[below]
             continue
         life, width, start = lives[allocation], widths[allocation], 0
         for other, taken in sorted(placed.items(), key=lambda entry: entry[1].start):

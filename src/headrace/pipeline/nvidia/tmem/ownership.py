@@ -5,7 +5,8 @@
     mma ..., %acc                               %sum = read_tmem %acc
     commit_mmas %full, %slot       commit       mbarrier_arrive %empty         release
 
-An operand goes the other way: its writer commits it, and the owner releases it with a `tcgen05.commit`.
+An operand goes the other way: its writer commits it, and the owner releases it with a `tcgen05.commit`. So does an
+accumulator that one team prepares for every MMA, as attention rescales its output.
 
 A warp reaches only 32 of TMEM's 128 lanes. So the owner's team has four warps if it resets an accumulator, and then
 waits for that as any other team would.
@@ -13,8 +14,10 @@ waits for that as any other team would.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
+from functools import cache, cached_property
+from itertools import groupby, zip_longest
 
 from headrace import ir
 from headrace.analysis import Uses
@@ -25,103 +28,232 @@ from headrace.pipeline.nvidia.mbarrier_ring import Arrival, MbarrierRing, Mbarri
 from headrace.pipeline.nvidia.teams.partitions import DEFAULT, team_of
 from headrace.pipeline.nvidia.tmem.buffers import make_ring, use_slot
 from headrace.pipeline.nvidia.tmem.overlays import Relay
-from headrace.pipeline.ring import step
+from headrace.pipeline.ring import Position, step
 from headrace.targets import WARPGROUP
 
 
 def pass_between_teams(
     kernel: Kernel, slots: dict[Value, int], overlays: dict[Value, list[Relay]], owner: int, warps: int
 ) -> None:
-    """Allocate the overlays, and each other buffer with so many slots, for the whole kernel.
-
-    `warps` is the size of the default team.
-    """
+    """Allocate each buffer with so many slots, for the whole kernel. `warps` is the size of the default team."""
     handover = _Handover(kernel, owner, warps)
     for buffer, depth in slots.items():
-        handover.add(buffer, depth)
-    for relays in overlays.values():
-        handover.add_overlay(relays)
-    handover.wait_for_all_mmas(handover.end)
+        handover.top.add(make_ring(buffer, depth))
+    for buffer, depth in slots.items():
+        if ir.tmem_buffer_of(buffer).holds == "accumulator" and buffer not in overlays:
+            handover.add_accumulator(buffer, depth)
+    for buffer, depth in slots.items():
+        if buffer in overlays:
+            handover.add_overlay(overlays[buffer], depth)
+        elif ir.tmem_buffer_of(buffer).holds != "accumulator":
+            handover.add_operand(buffer, depth)
     handover.edits.apply()
-    kernel.body.ops += handover.end.ops
+    handover.finish(Builder(kernel.body.ops))
 
 
 class _Handover:
     def __init__(self, kernel: Kernel, owner: int, warps: int) -> None:
         self.owner = owner
         self.warps = warps
+        self.body = kernel.body
         self.uses = Uses(kernel.body)
         self.edits = Edits(kernel.body)
-        self.end = Builder().in_partition(owner)  # for what the owner does last of all
-        top = self.edits.first(kernel.find(Mma)[0])
-        self._completions = MbarrierRing(top, 1, allocate_mbarriers(top, 1, Arrival.MMAS, teams=True))
+        self.top = self.edits.first(kernel.find(Mma)[0])
+        self.signalled_after: dict[Op, Op] = {}  # for an MMA, an access that its operand's signal must also stand for
+        self._readers = sorted({team_of(op) for op in kernel.body.walk() if _accesses_accumulator(op)})
+        self._finished = self.from_teams(1, *self._readers, more=1)
 
-    def wait_for_all_mmas(self, b: Builder) -> None:
-        at = self._completions.acquire(b)
-        self._completions.commit(b, at)
-        self._completions.wait(b, at=at, first_warp=True)
+    def finish(self, b: Builder) -> None:
+        """TMEM is freed once each team that uses accumulators has ended, and the last MMA and commit too."""
+        slot = b.constant(0, ir.I32)
+        for team in self._readers:
+            self._finished.arrive(b.in_partition(team), slot)
+        b.in_partition(self.owner).add(ir.CommitMmas(self._finished.ring, slot))
+        b.add(ir.MbarrierWait(self._finished.ring, slot, slot, first_warp=True))
 
-    def add(self, buffer: Value, depth: int) -> None:
-        accesses = sorted(self.uses.users[buffer], key=self.uses.order.__getitem__)
-        allocation = make_ring(buffer, depth)
-        top = self.edits.first(allocation)
-        top.add(allocation)
-        teams = sorted({team_of(op) for op in accesses if not isinstance(op, Mma)})
-        is_accumulator = allocation.type.holds == "accumulator"
-        # Handing a buffer to the owner's own team does not move on to another slot.
-        rings = {team: self._ring(top, 1 if team == self.owner else depth, team, is_accumulator) for team in teams}
-        if is_accumulator:
-            _Accumulator(self, buffer, rings).run(accesses)
-        elif teams:
-            self._feed(buffer, accesses, rings[teams[0]])
-        else:  # scales, which each MMA copies for itself
-            for mma in accesses:
+    def from_mmas(self, depth: int) -> Mbarriers:
+        return allocate_mbarriers(self.top, depth, Arrival.MMAS, teams=True)
+
+    def from_teams(self, depth: int, *teams: int, more: int = 0) -> Mbarriers:
+        warps = sum(self.warps if team == DEFAULT else WARPGROUP for team in teams)
+        return allocate_mbarriers(self.top, depth, Arrival.WARPS, warps + more, teams=True, tmem=True)
+
+    def ring(self, depth: int, full: Mbarriers, empty: Mbarriers | None = None) -> MbarrierRing:
+        return MbarrierRing(self.top, depth, full, empty, teams=True)
+
+    @cached_property
+    def _completions(self) -> MbarrierRing:
+        return self.ring(1, self.from_mmas(1))
+
+    def order_mmas(self, mmas: list[Mma]) -> None:
+        """Those of one accumulator wait for each other, unless the tensor cores keep them in order."""
+        for mma in mmas:
+            if not all(run_in_order(mma, other) for other in mmas):
+                b = self.edits.before(mma)
+                at = self._completions.acquire(b)
+                self._completions.commit(b, at)
+                self._completions.wait(b, at=at, first_warp=True)
+
+    def add_accumulator(self, buffer: Value, depth: int) -> None:
+        accesses = _Accesses(buffer, self.uses)
+        if depth == 1 and (loans := _loans(accesses, self.owner)):
+            _Lender(self, accesses, loans).run()
+        else:
+            _Accumulator(self, accesses, depth).run()
+        self.order_mmas(accesses.mmas)
+
+    def add_operand(self, buffer: Value, depth: int) -> None:
+        """Or scales. Its writes and its MMAs alternate."""
+        accesses = _Accesses(buffer, self.uses)
+        if not accesses.teams:  # scales, which each MMA copies for itself
+            for mma in accesses.mmas:
                 b = self.edits.before(mma)
                 use_slot(b, mma, buffer, b.constant(0, ir.I32))
-
-    def add_overlay(self, relays: list[Relay]) -> None:
-        """Neither side waits for the columns to be free. The owner has heard that of the team before the second MMA,
-        and the team hears it of the second MMA with the next trip's first."""
-        accumulator, operand, team = relays[0].read.view, relays[0].write.view, team_of(relays[0].read)
-        top = self.edits.first(relays[0].first)
-        top.add(make_ring(accumulator, 1))
-        top.add(make_ring(operand, 1)).over = accumulator
-        sums = MbarrierRing(top, 1, allocate_mbarriers(top, 1, Arrival.MMAS, teams=True), teams=True)
-        factors = MbarrierRing(top, 1, self._arrivals_of(top, 1, team), teams=True)
-        for first, read, write, second in relays:
-            b = self.edits.after(first)
-            sums.commit(b, sums.acquire(b))
-            sums.wait(self.edits.before(read).in_partition(team))
-            b = self.edits.after(write).in_partition(team)
-            factors.commit(b, factors.acquire(b))
-            factors.wait(self.edits.before(second), first_warp=True)
-            for op, buffer in (first, accumulator), (read, accumulator), (write, operand), (second, operand):
-                b = self.edits.before(op)
-                use_slot(b, op, buffer, b.constant(0, ir.I32))
-
-    def _arrivals_of(self, top: Builder, depth: int, team: int) -> Mbarriers:
-        return allocate_mbarriers(top, depth, Arrival.WARPS, self.warps if team == DEFAULT else WARPGROUP, teams=True)
-
-    def _ring(self, top: Builder, depth: int, team: int, filled_by_mmas: bool) -> MbarrierRing:
-        """The ring between the owner and one team."""
-        from_mmas = allocate_mbarriers(top, depth, Arrival.MMAS, teams=True)
-        from_team = self._arrivals_of(top, depth, team)
-        if filled_by_mmas:
-            return MbarrierRing(top, depth, full=from_mmas, empty=from_team, teams=True)
-        return MbarrierRing(top, depth, full=from_team, empty=from_mmas, teams=True)
-
-    def _feed(self, buffer: Value, accesses: list[Op], ring: MbarrierRing) -> None:
-        """Pass an operand, or scales. Its writes and its MMAs alternate."""
-        for op in accesses:
+            return
+        ring = self.ring(depth, self.from_teams(depth, accesses.teams[0]), self.from_mmas(depth))
+        is_left = ir.tmem_buffer_of(buffer).holds == "operand"
+        for op, following in zip_longest(accesses.ops, accesses.ops[1:]):
             before = self.edits.before(op).in_partition(team_of(op))
-            after = self.edits.after(op).in_partition(team_of(op))
             if isinstance(op, Mma):
                 at = ring.wait(before, first_warp=True)
-                ring.release(after, at)
+                ring.release(self.edits.after(op), at)
             else:
                 at = ring.acquire(before)
-                ring.commit(after, at)
+                ring.commit(self._signal(op, following) if is_left else self._after(op), at)
             use_slot(before, op, buffer, at.slot)
+
+    def add_overlay(self, relays: list[Relay], depth: int) -> None:
+        """Neither side waits for the columns to be free. The owner has heard that of the team before the second MMA,
+        and the team hears it of the second MMA along with a later first one."""
+        accumulator, operand, team = relays[0].read.view, relays[0].write.view, team_of(relays[0].read)
+        self.top.add(make_ring(operand, depth)).over = accumulator
+        sums, factors = self.ring(depth, self.from_mmas(depth)), self.ring(depth, self.from_teams(depth, team))
+        for first, read, write, second in relays:
+            b = self.edits.before(first)
+            at = sums.acquire(b)
+            use_slot(b, first, accumulator, at.slot)
+            sums.commit(self.edits.after(first), at)
+
+            b = self.edits.before(read).in_partition(team)
+            at = sums.wait(b)
+            use_slot(b, read, accumulator, at.slot)
+            use_slot(b, write, operand, at.slot)
+            factors.commit(self._signal(write, second), at)
+
+            b = self.edits.before(second)
+            use_slot(b, second, operand, factors.wait(b, first_warp=True).slot)
+
+    def _signal(self, write: Op, mma: Op) -> Builder:
+        """Where a team says that it has written the left operand of `mma`."""
+        return self._after(max(write, self.signalled_after.get(mma, write), key=self.uses.order.__getitem__))
+
+    def _after(self, access: Op) -> Builder:
+        return self.edits.after(access).in_partition(team_of(access))
+
+
+def _accesses_accumulator(op: Op) -> bool:
+    return isinstance(op, ir.ReadTmem | ir.WriteTmem) and ir.tmem_buffer_of(op.view).holds == "accumulator"
+
+
+class _Accesses:
+    """Those to one buffer, as they are written."""
+
+    def __init__(self, buffer: Value, uses: Uses) -> None:
+        self.buffer, self.uses = buffer, uses
+        self.ops = sorted(uses.users[buffer], key=uses.order.__getitem__)
+        self.mmas = [op for op in self.ops if isinstance(op, Mma)]
+        self.by_threads = [op for op in self.ops if not isinstance(op, Mma)]
+        self.teams = sorted(set(map(team_of, self.by_threads)))
+        self.around = self._around(self.ops)
+        self._around_threads = self._around(self.by_threads)
+
+    def _around(self, ops: list[Op]) -> set[Op]:
+        """These, and the loops and branches that they are in."""
+        return {outer for op in ops for outer in (op, *self.uses.enclosing(op))}
+
+    def site(self, mma: Op) -> Op:
+        """The outermost loop or branch around `mma` in which only MMAs use the buffer, or else `mma` itself."""
+        return [op for op in (mma, *self.uses.enclosing(mma)) if op not in self._around_threads][-1]
+
+    def previous(self, op: Op) -> Op | None:
+        """The last op before this one, in its block, that has to do with the buffer."""
+        ops = self.uses.block[op].ops
+        return next((top for top in reversed(ops[: ops.index(op)]) if top in self.around), None)
+
+
+def _loans(accesses: _Accesses, owner: int) -> dict[Op, list[Op]] | None:
+    """The sites of MMAs that follow each access by threads, if all follow one in their own block, and of one team."""
+    if len(accesses.teams) != 1 or accesses.teams == [owner]:
+        return None
+    loans: dict[Op, list[Op]] = defaultdict(list)
+    lender: dict[Op | None, Op] = {op: op for op in accesses.by_threads}
+    for site in dict.fromkeys(map(accesses.site, accesses.mmas)):
+        if (previous := accesses.previous(site)) not in lender:
+            return None
+        lender[site] = lender[previous]
+        loans[lender[site]].append(site)
+    return loans
+
+
+class _Lender:
+    """A team keeps the accumulator, as it prepares it for all MMAs, and lends it to them as it would an operand."""
+
+    def __init__(self, handover: _Handover, accesses: _Accesses, loans: dict[Op, list[Op]]) -> None:
+        self.handover, self.accesses, self.loans = handover, accesses, loans
+        (self.team,) = accesses.teams
+        self.returned = handover.ring(1, handover.from_mmas(1))
+
+    @cached_property
+    def lent(self) -> MbarrierRing:
+        return self.handover.ring(1, self.handover.from_teams(1, self.team))
+
+    def run(self) -> None:
+        edits, owner, waiting = self.handover.edits, self.handover.owner, self.perhaps_lent()
+        for op in self.accesses.ops:
+            b = edits.before(op).in_partition(team_of(op))
+            slot = b.constant(0, ir.I32)
+            if op in waiting:  # for the latest loan. Before the first, this passes at once
+                self.returned.wait(b, at=Position(slot, b.binary("xor", self.returned.peek(b).phase, 1)))
+            use_slot(b, op, self.accesses.buffer, slot)
+        for access, sites in self.loans.items():
+            b = edits.after(access).in_partition(self.team)
+            step(b, self.returned.head)
+            if self.writes_operand(sites[0]):
+                self.handover.signalled_after[sites[0]] = access
+            else:
+                self.lent.commit(b, self.lent.acquire(b))
+                self.lent.wait(edits.before(sites[0]).in_partition(owner), first_warp=True)
+            b = edits.after(sites[-1]).in_partition(owner)
+            self.returned.full.arrive(b, b.constant(0, ir.I32))
+
+    def writes_operand(self, site: Op) -> bool:
+        """Whether the team also signals that MMA for its left operand, and so can do it once for both."""
+        uses = self.accesses.uses
+        if not isinstance(site, Mma) or not isinstance(site.a.type, ir.TmemBuffer):
+            return False
+        write = _Accesses(site.a, uses).previous(site)
+        same_stage = write and (write.placement and write.placement.stage) == (site.placement and site.placement.stage)
+        return isinstance(write, ir.WriteTmem) and team_of(write) == self.team and bool(same_stage)
+
+    def perhaps_lent(self) -> set[Op]:
+        """The team's accesses before which the MMAs may have had the buffer."""
+        found: set[Op] = set()
+
+        @cache
+        def follow(block: ir.Block, is_lent: bool) -> bool:
+            for op in block.ops:
+                if op in self.accesses.by_threads:
+                    found.update([op] * is_lent)
+                    is_lent = op in self.loans
+                elif isinstance(op, ir.If) and op in self.accesses.around:
+                    is_lent = follow(op.then, is_lent) | follow(op.otherwise, is_lent)
+                elif op in self.accesses.around:
+                    for region in 2 * op.regions:
+                        is_lent |= follow(region, is_lent)
+            return is_lent
+
+        follow(self.handover.body, False)
+        return found
 
 
 class _Accumulator:
@@ -131,32 +263,23 @@ class _Accumulator:
     many times over, and moves on only when it commits.
     """
 
-    def __init__(self, handover: _Handover, buffer: Value, rings: dict[int, MbarrierRing]) -> None:
-        self.handover = handover
+    def __init__(self, handover: _Handover, accesses: _Accesses, depth: int) -> None:
         self.owner, self.uses, self.edits = handover.owner, handover.uses, handover.edits
-        self.buffer = buffer
-        self.rings = rings
-        accesses = self.uses.users[buffer]
-        self.around_accesses = self.around(accesses)
-        self.around_handovers = self.around([op for op in accesses if not isinstance(op, Mma)])
+        self.accesses, self.buffer = accesses, accesses.buffer
+        self.rings: dict[int, MbarrierRing] = {}
+        for team in accesses.teams:
+            slots = 1 if team == self.owner else depth  # the owner's own team does not move on to another slot
+            self.rings[team] = handover.ring(slots, handover.from_mmas(slots), handover.from_teams(slots, team))
         self.slot_at: dict[Op, Value] = {}  # for the ops before which the owner has acquired the buffer
 
-    def run(self, accesses: list[Op]) -> None:
-        mmas = [op for op in accesses if isinstance(op, Mma)]
+    def run(self) -> None:
+        mmas = self.accesses.mmas
         for mma in mmas:
-            self.issue(mma, in_order=all(run_in_order(mma, other) for other in mmas))
-        for (_, _, are_mmas), run in groupby(accesses, lambda op: (team_of(op), self.uses.block[op], op in mmas)):
+            self.issue(mma)
+        runs = groupby(self.accesses.ops, lambda op: (team_of(op), self.uses.block[op], op in mmas))
+        for (_, _, are_mmas), run in runs:
             if not are_mmas:
                 self.hand_over(list(run))
-        end = self.handover.end
-        for ring in self.rings.values():  # TMEM is not freed until every slot is back
-            for _ in range(ring.depth):
-                ring.acquire(end, at=ring.peek(end), first_warp=True)
-                step(end, ring.head)
-
-    def around(self, ops: list[Op]) -> set[Op]:
-        """These, and the loops and branches that they are in."""
-        return {outer for op in ops for outer in (op, *self.uses.enclosing(op))}
 
     def acquire(self, b: Builder) -> Value:
         """Wait until every team has released the buffer. Give the current slot, which is that of the deepest ring."""
@@ -164,13 +287,13 @@ class _Accumulator:
         positions = [ring.acquire(b, at=ring.peek(b), first_warp=True) for ring in rings]
         return positions[-1].slot if positions else b.constant(0, ir.I32)
 
-    def issue(self, mma: Mma, in_order: bool) -> None:
+    def issue(self, mma: Mma) -> None:
         """Acquire the buffer for `mma`: just once, before the outermost loop in which no other team has it."""
-        *_, site = (op for op in (mma, *self.uses.enclosing(mma)) if op not in self.around_handovers)
-        if site not in self.slot_at:
+        site = self.accesses.site(mma)
+        if (previous := self.accesses.previous(site)) and previous in self.slot_at:
+            self.slot_at[site] = self.slot_at[previous]
+        elif site not in self.slot_at:
             self.slot_at[site] = self.acquire(self.edits.before(site).in_partition(self.owner))
-        if not in_order:
-            self.handover.wait_for_all_mmas(self.edits.before(mma))
         use_slot(self.edits.before(mma), mma, self.buffer, self.slot_at[site])
 
     def hand_over(self, run: list[Op]) -> None:
@@ -195,7 +318,7 @@ class _Accumulator:
         That is as early in the block as may be, so that the commit waits for no other MMA.
         """
         ops = self.uses.block[access].ops
-        if previous := self.previous(access):
+        if previous := self.accesses.previous(access):
             b = self.edits.after(previous)
         elif at := access.placement:
             b = self.edits.before(next(op for op in ops if op.placement and op.placement.stage == at.stage))
@@ -206,13 +329,8 @@ class _Accumulator:
         b.partition = self.owner
         while not previous and isinstance(branch := next(self.uses.enclosing(access), None), ir.If):
             access = branch
-            previous = self.previous(branch)
+            previous = self.accesses.previous(branch)
         return b, self.slot_at[previous] if previous in self.slot_at else self.acquire(b)
-
-    def previous(self, op: Op) -> Op | None:
-        """The last op before this one, in its block, that has to do with the buffer."""
-        ops = self.uses.block[op].ops
-        return next((top for top in reversed(ops[: ops.index(op)]) if top in self.around_accesses), None)
 
 
 def release_by_commits(kernel: Kernel) -> None:

@@ -54,13 +54,13 @@ def plan_tmem(
 
 
 def _overlay_operands(kernel: Kernel, slots: dict[Value, int], remarks: Remarks) -> dict[Value, list[Relay]]:
-    """Put operands over the accumulators that have one slot. Halves need no second: the other half fills the gap."""
+    """An operand then has the slots of its accumulator. Halves need only one each: the other half fills the gap."""
     holds = {buffer: ir.tmem_buffer_of(buffer).holds for buffer in slots}
-    single = [buffer for buffer in slots if slots[buffer] == 1 or kernel.launch.halves]
-    accumulators, operands = ([b for b in single if holds[b] == what] for what in ("accumulator", "operand"))
+    accumulators, operands = ([b for b in slots if holds[b] == what] for what in ("accumulator", "operand"))
     overlays = find_overlays(accumulators, operands, Uses(kernel.body))
     for accumulator, (relay, *_) in overlays.items():
-        del slots[accumulator], slots[relay.write.view]
+        slots[accumulator] = 1 if kernel.launch.halves else slots[accumulator]
+        del slots[relay.write.view]
         remarks.done(relay.second.location, "overlaid operand", "it is written over the accumulator that was just read")
     return overlays
 
