@@ -65,11 +65,12 @@ def with_programs_to_steal(launch: Launch, ptx: str) -> Iterator[Launch]:
 
 
 def with_shorter_loops(launch: Launch, plan: LaunchPlan) -> Iterator[Launch]:
-    """Each integer in turn is zero, and then the least other value that is as aligned. Some will bound a loop."""
+    """Each integer in turn is zero, the least other value that is as aligned, and one less. Some will bound a loop."""
     for index, param in enumerate(launch.params[: len(plan.params)]):
         if plan.params[index] in ("i32", "i64"):
             value = int.from_bytes(param, "little", signed=True)
-            for small in (small for small in (0, 1 if value % 16 else 16) if small < value):
+            smaller = dict.fromkeys((0, 1, value - 1) if value % 16 else (0, 16))
+            for small in (small for small in smaller if 0 <= small < value):
                 params = [*launch.params[:index], small.to_bytes(len(param), "little"), *launch.params[index + 1 :]]
                 yield replace(launch, params=params)
 

@@ -147,7 +147,7 @@ class Region:
     tensor: bool = False  # columns of tensor memory, which already have their `start`
     by_warps: bool = False  # each byte is only ever one warp's, so that only its neighbours in time need barriers
     mbarrier_ordered: bool = False  # mbarriers order its accesses, so they need no barriers
-    passes_tmem: bool = False  # of mbarriers: whether tensor memory changes hands at them
+    passes_tmem: bool = False  # of mbarriers: whether threads hand tensor memory over by arriving
     remote: bool = False  # the other blocks of a cluster write it too
     allocation: Alloc | None = None  # the op that asked for it, unless it is scratch memory
 

@@ -55,8 +55,10 @@ def mbarrier_wait(cx: Lowering, op: ir.MbarrierWait) -> None:
     if op.fence:
         b.asm(PROXY_FENCE)
     for buffer in op.buffers:
-        if buffer in cx.views:  # tensor memory is shared out before this
+        if buffer in cx.views:
             b.touch(cx.views[buffer].region, Use.RESERVE)
+        elif not cx.kernel.launch.explicit:  # for the fences of tensor memory
+            b.touch(cx.regions[buffer], Use.RESERVE)
 
 
 @RULES.rule(ir.MbarrierArrive)

@@ -42,8 +42,7 @@ def allocate_mbarriers(
     b: Builder, slots: int, arrival: Arrival, count: int = 1, teams: bool = False, tmem: bool = False
 ) -> Mbarriers:
     """A phase ends after `count` arrivals. Those between `teams` need no barrier of lowering's around them."""
-    passes_tmem = tmem or arrival is Arrival.MMAS
-    return Mbarriers(b(ir.AllocMbarriers(slots, count, teams, passes_tmem)), arrival)
+    return Mbarriers(b(ir.AllocMbarriers(slots, count, teams, tmem)), arrival)
 
 
 class MbarrierRing(Ring):
@@ -78,7 +77,8 @@ class MbarrierRing(Ring):
         at = at or super().acquire(b, when)
         if self.empty:
             previous_lap = b.binary("xor", at.phase, 1)
-            b.add(ir.MbarrierWait(self.empty.ring, at.slot, previous_lap, when=when, first_warp=first_warp))
+            tmem = tuple(buffer for buffer in self.buffers if isinstance(buffer.type, ir.TmemBuffer))
+            b.add(ir.MbarrierWait(self.empty.ring, at.slot, previous_lap, tmem, when, first_warp))
         return at
 
     def expect(self, b: Builder, at: Position, size: int, when: Value | None) -> None:

@@ -7,12 +7,13 @@ a register that `tcgen05.ld` fills may be used with no wait, which is only for w
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product, starmap
 from typing import NamedTuple
 
 from headrace.backends.nvidia.tensor_cores.tmem import FENCE_AFTER_SYNC, FENCE_BEFORE_SYNC, WAIT_LOADS, WAIT_STORES
 from headrace.lower.memory.barriers import WRITING, OwnLanes
 from headrace.lower.memory.warp_barriers import BARRIERS, MBARRIER
-from headrace.thread import Branch, Code, Instr, Kind, Loop, Node, Touch, Use
+from headrace.thread import Branch, Code, Instr, Kind, Loop, Node, Region, Touch, Use
 
 _CLOSING = (WAIT_LOADS, WAIT_STORES, FENCE_BEFORE_SYNC)
 
@@ -36,11 +37,11 @@ def remove_needless_fences(top: Code) -> None:
 class _Past(NamedTuple):
     """What may have happened."""
 
-    accessed: bool = False  # TMEM, by this team
-    heard: bool = False  # of another thread's access, since the last fence
+    accessed: frozenset[Region] = frozenset()  # by this team
+    heard: frozenset[Region] = frozenset()  # where, since its last fence, a thread has heard of another's access
 
     def join(self, other: _Past) -> _Past:
-        return _Past(self.accessed or other.accessed, self.heard or other.heard)
+        return _Past(self.accessed | other.accessed, self.heard | other.heard)
 
 
 class _Ahead(NamedTuple):
@@ -55,13 +56,17 @@ class _Team:
         self.kept: set[Node] = set()
         self.next_trip: dict[Loop, frozenset[_Ahead]] = {}
         self._ends: dict[tuple[Loop, _Past], _Past] = {}
-        self._access_of: dict[Node, Touch] = {}
-        owners = set()
+        self._accesses: dict[Node, list[Touch]] = {}  # those of the op that each fence or wait belongs to
+        owners, touches = set(), list[Touch]()
         for node in code.walk():
-            if isinstance(node, Touch) and node.region.tensor:
-                owners.add((latest := node).owner)
+            if isinstance(node, Touch) and _is_access(node):
+                owners.add(node.owner)
+                touches.append(node)
+            elif _is(node, FENCE_AFTER_SYNC):
+                self._accesses[node] = latest = touches
+                touches = []
             elif _is(node, *_CLOSING):
-                self._access_of[node] = latest
+                self._accesses[node] = latest
         self._warps_meet = len(owners) > 1 or not all(isinstance(owner, OwnLanes) for owner in owners)
 
     def forwards(self, code: Code, past: _Past) -> _Past:
@@ -75,10 +80,15 @@ class _Team:
                     self._ends[entry] = end
                 past = self._ends[entry]
             elif _is(node, FENCE_AFTER_SYNC):
-                self.kept.update([node] * past.heard)
-                past = _Past(accessed=True)
-            elif _passes_tmem(node, Use.READ) or (past.accessed and self._is_meeting(node)):
-                past = past._replace(heard=True)
+                regions = {touch.region for touch in self._accesses[node]}
+                if any(_overlap(ours, theirs) for ours in regions for theirs in past.heard):
+                    self.kept.add(node)
+                    past = past._replace(heard=frozenset())
+                past = past._replace(accessed=past.accessed | regions)
+            elif isinstance(node, Touch) and node.region.tensor and not _is_access(node):  # an mbarrier handed it over
+                past = past._replace(heard=past.heard | {node.region})
+            elif self._is_meeting(node):
+                past = past._replace(heard=past.heard | past.accessed)
         return past
 
     def backwards(self, code: Code, ahead: frozenset[_Ahead]) -> frozenset[_Ahead]:
@@ -90,12 +100,12 @@ class _Team:
                 self.next_trip[node] = ahead
             elif isinstance(node, Instr) and _is(node, *_CLOSING):
                 own = {each for each in ahead if each.closing == node.detail}
-                if node in self.kept or any(_must_follow(each, self._access_of[node]) for each in own):
+                if node in self.kept or any(starmap(_must_follow, product(own, self._accesses[node]))):
                     self.kept.add(node)
                     ahead -= own
-            elif isinstance(node, Touch) and node.region.tensor:
+            elif isinstance(node, Touch) and _is_access(node):
                 ahead |= {_Ahead(closing, node) for closing in (WAIT_LOADS, WAIT_STORES)}
-            elif _passes_tmem(node, Use.WRITE) or self._is_meeting(node):
+            elif _hands_over(node) or self._is_meeting(node):
                 ahead |= {_Ahead(closing, None) for closing in _CLOSING}
         return ahead
 
@@ -106,14 +116,19 @@ class _Team:
 def _must_follow(later: _Ahead, earlier: Touch) -> bool:
     if later.access is None:
         return True
-    ours, theirs = earlier.region, later.access.region
-    overlap = ours.start < theirs.start + theirs.size and theirs.start < ours.start + ours.size
-    return overlap and (earlier.use in WRITING or later.access.use in WRITING)
+    return _overlap(earlier.region, later.access.region) and (earlier.use in WRITING or later.access.use in WRITING)
 
 
-def _passes_tmem(node: Node, use: Use) -> bool:
-    """Whether this is a wait (a read) or an arrival (a write) at an mbarrier by which TMEM changes hands."""
-    return isinstance(node, Touch) and node.owner == MBARRIER and node.use is use and node.region.passes_tmem
+def _overlap(first: Region, second: Region) -> bool:
+    return first.start < second.start + second.size and second.start < first.start + first.size
+
+
+def _is_access(touch: Touch) -> bool:
+    return touch.region.tensor and touch.use is not Use.RESERVE
+
+
+def _hands_over(node: Node) -> bool:
+    return isinstance(node, Touch) and node.owner == MBARRIER and node.use is Use.WRITE and node.region.passes_tmem
 
 
 def _is(node: Node, *texts: str) -> bool:

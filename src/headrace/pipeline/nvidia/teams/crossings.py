@@ -42,6 +42,10 @@ class Crossing:
     readers: dict[int, Reader]
 
     @property
+    def is_read_in_place(self) -> bool:
+        return any(reader.in_place for reader in self.readers.values())
+
+    @property
     def wait(self) -> int:
         """The stages of its loop's schedule for which the value keeps its slot."""
         holders = [op for reader in self.readers.values() for op in (reader.first, reader.last) if op]
@@ -72,7 +76,7 @@ class Division:
             raise ir.InvalidIR(f"a CTA has {target.max_warps} warps, too few for {len(self.warps)} partitions")
 
     def crossings(self) -> list[list[Crossing]]:
-        """All of them, in groups that can travel together: loads that the same ops need first and last."""
+        """All of them, in groups that can travel together: loads, or operands, that are needed at once."""
         sent = ((value, op, sender) for op, sender in self.team.items() for value in op.results)
         crossings = [crossing for each in sent if (crossing := self._crossing(*each))]
         if len(self.warps) == 2 and all(crossing.load for crossing in crossings):
@@ -82,9 +86,9 @@ class Division:
             op = crossing.source
             when = op.when if isinstance(op, ir.LoadBox) else None
             spans = tuple((team, r.first, r.leading, r.last) for team, r in crossing.readers.items())
-            groups[self.uses.block[op], crossing.sender, when, spans if crossing.load else crossing.value].append(
-                crossing
-            )
+            is_operand = isinstance(op, ir.Copy) and all(r.last for r in crossing.readers.values())
+            company = spans if crossing.load else (spans, op.placement) if is_operand else crossing.value
+            groups[self.uses.block[op], crossing.sender, when, company].append(crossing)
         return list(groups.values())
 
     def _widen_spans(self, crossings: list[Crossing]) -> None:

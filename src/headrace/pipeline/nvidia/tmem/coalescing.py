@@ -48,7 +48,8 @@ def find_webs(dots: list[Dot], uses: Uses) -> list[Web]:
 
 
 def _links(dots: list[Dot], uses: Uses) -> dict[Value, list[Value]]:
-    """Link each result, both ways, to those that it carries on from. A loop with no dot is no part of any web."""
+    """Link each result, both ways, to those that it carries on from. A loop with no dot is no part of any web, and
+    nor is such a branch unless a web carries on from it."""
     result_named: dict[Value, Value] = {dot.result: dot.result for dot in dots}
     sources: dict[Value, list[Value]] = {dot.result: [dot.acc] for dot in dots}
     around_dots = {outer for dot in dots for outer in uses.enclosing(dot)}
@@ -56,6 +57,10 @@ def _links(dots: list[Dot], uses: Uses) -> dict[Value, list[Value]]:
         for names, inflows in merges(op) if op in around_dots or isinstance(op, ir.If) else ():
             result_named.update(dict.fromkeys(names, names[-1]))
             sources[names[-1]] = inflows
+    for value in reversed(list(sources)):
+        is_plain_branch = isinstance(value.op, ir.If) and value.op not in around_dots
+        if is_plain_branch and not any(value in inflows for inflows in sources.values()):
+            del sources[value], result_named[value]
     heir: dict[Value, Value] = {}  # only one value can carry on in another's place: a dot, if there is one
     for value, inflows in sources.items():
         for source in inflows:

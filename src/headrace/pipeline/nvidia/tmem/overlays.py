@@ -10,7 +10,7 @@ The columns then just go back and forth, and each side hears from the other once
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from headrace import ir
@@ -29,10 +29,10 @@ class Relay(NamedTuple):
     second: Mma
 
 
-def find_overlays(accumulators: Iterable[Value], operands: Iterable[Value], uses: Uses) -> dict[Value, list[Relay]]:
+def find_overlays(buffers: Collection[Value], uses: Uses) -> dict[Value, list[Relay]]:
     """For each of the accumulators that can take one of the operands, all the accesses to the two."""
-    found, unplaced = {}, list(operands)
-    for accumulator in accumulators:
+    found, unplaced = {}, [buffer for buffer in buffers if ir.tmem_buffer_of(buffer).holds == "operand"]
+    for accumulator in (buffer for buffer in buffers if ir.tmem_buffer_of(buffer).holds == "accumulator"):
         for operand in unplaced:
             if relays := _relays(accumulator, operand, uses):
                 found[accumulator] = relays

@@ -48,7 +48,7 @@ def pass_between_teams(
         elif ir.tmem_buffer_of(buffer).holds != "accumulator":
             handover.add_operand(buffer, depth)
     handover.edits.apply()
-    handover.finish(Builder(kernel.body.ops))
+    handover.finish(Builder(kernel.body.ops), tuple(slots))
 
 
 class _Handover:
@@ -63,13 +63,13 @@ class _Handover:
         self._readers = sorted({team_of(op) for op in kernel.body.walk() if _accesses_accumulator(op)})
         self._finished = self.from_teams(1, *self._readers, more=1)
 
-    def finish(self, b: Builder) -> None:
+    def finish(self, b: Builder, buffers: tuple[Value, ...]) -> None:
         """TMEM is freed once each team that uses accumulators has ended, and the last MMA and commit too."""
         slot = b.constant(0, ir.I32)
         for team in self._readers:
             self._finished.arrive(b.in_partition(team), slot)
         b.in_partition(self.owner).add(ir.CommitMmas(self._finished.ring, slot))
-        b.add(ir.MbarrierWait(self._finished.ring, slot, slot, first_warp=True))
+        b.add(ir.MbarrierWait(self._finished.ring, slot, slot, buffers, first_warp=True))
 
     def from_mmas(self, depth: int) -> Mbarriers:
         return allocate_mbarriers(self.top, depth, Arrival.MMAS, teams=True)
@@ -78,21 +78,19 @@ class _Handover:
         warps = sum(self.warps if team == DEFAULT else WARPGROUP for team in teams)
         return allocate_mbarriers(self.top, depth, Arrival.WARPS, warps + more, teams=True, tmem=True)
 
-    def ring(self, depth: int, full: Mbarriers, empty: Mbarriers | None = None) -> MbarrierRing:
-        return MbarrierRing(self.top, depth, full, empty, teams=True)
+    def ring(self, buffer: Value, depth: int, full: Mbarriers, empty: Mbarriers | None = None) -> MbarrierRing:
+        return MbarrierRing(self.top, depth, full, empty, (buffer,), teams=True)
 
-    @cached_property
-    def _completions(self) -> MbarrierRing:
-        return self.ring(1, self.from_mmas(1))
-
-    def order_mmas(self, mmas: list[Mma]) -> None:
-        """Those of one accumulator wait for each other, unless the tensor cores keep them in order."""
+    def order_mmas(self, accumulator: Value, mmas: list[Mma]) -> None:
+        """They wait for each other, unless the tensor cores keep them in order."""
+        if all(run_in_order(mmas[0], other) for other in mmas):
+            return
+        completions = self.ring(accumulator, 1, self.from_mmas(1))
         for mma in mmas:
-            if not all(run_in_order(mma, other) for other in mmas):
-                b = self.edits.before(mma)
-                at = self._completions.acquire(b)
-                self._completions.commit(b, at)
-                self._completions.wait(b, at=at, first_warp=True)
+            b = self.edits.before(mma)
+            at = completions.acquire(b)
+            completions.commit(b, at)
+            completions.wait(b, at=at, first_warp=True)
 
     def add_accumulator(self, buffer: Value, depth: int) -> None:
         accesses = _Accesses(buffer, self.uses)
@@ -100,7 +98,7 @@ class _Handover:
             _Lender(self, accesses, loans).run()
         else:
             _Accumulator(self, accesses, depth).run()
-        self.order_mmas(accesses.mmas)
+        self.order_mmas(buffer, accesses.mmas)
 
     def add_operand(self, buffer: Value, depth: int) -> None:
         """Or scales. Its writes and its MMAs alternate."""
@@ -110,7 +108,7 @@ class _Handover:
                 b = self.edits.before(mma)
                 use_slot(b, mma, buffer, b.constant(0, ir.I32))
             return
-        ring = self.ring(depth, self.from_teams(depth, accesses.teams[0]), self.from_mmas(depth))
+        ring = self.ring(buffer, depth, self.from_teams(depth, accesses.teams[0]), self.from_mmas(depth))
         is_left = ir.tmem_buffer_of(buffer).holds == "operand"
         for op, following in zip_longest(accesses.ops, accesses.ops[1:]):
             before = self.edits.before(op).in_partition(team_of(op))
@@ -127,7 +125,8 @@ class _Handover:
         and the team hears it of the second MMA along with a later first one."""
         accumulator, operand, team = relays[0].read.view, relays[0].write.view, team_of(relays[0].read)
         self.top.add(make_ring(operand, depth)).over = accumulator
-        sums, factors = self.ring(depth, self.from_mmas(depth)), self.ring(depth, self.from_teams(depth, team))
+        sums = self.ring(accumulator, depth, self.from_mmas(depth))
+        factors = self.ring(operand, depth, self.from_teams(depth, team))
         for first, read, write, second in relays:
             b = self.edits.before(first)
             at = sums.acquire(b)
@@ -201,11 +200,11 @@ class _Lender:
     def __init__(self, handover: _Handover, accesses: _Accesses, loans: dict[Op, list[Op]]) -> None:
         self.handover, self.accesses, self.loans = handover, accesses, loans
         (self.team,) = accesses.teams
-        self.returned = handover.ring(1, handover.from_mmas(1))
+        self.returned = handover.ring(accesses.buffer, 1, handover.from_mmas(1))
 
     @cached_property
     def lent(self) -> MbarrierRing:
-        return self.handover.ring(1, self.handover.from_teams(1, self.team))
+        return self.handover.ring(self.accesses.buffer, 1, self.handover.from_teams(1, self.team))
 
     def run(self) -> None:
         edits, owner, waiting = self.handover.edits, self.handover.owner, self.perhaps_lent()
@@ -269,7 +268,8 @@ class _Accumulator:
         self.rings: dict[int, MbarrierRing] = {}
         for team in accesses.teams:
             slots = 1 if team == self.owner else depth  # the owner's own team does not move on to another slot
-            self.rings[team] = handover.ring(slots, handover.from_mmas(slots), handover.from_teams(slots, team))
+            full, empty = handover.from_mmas(slots), handover.from_teams(slots, team)
+            self.rings[team] = handover.ring(self.buffer, slots, full, empty)
         self.slot_at: dict[Op, Value] = {}  # for the ops before which the owner has acquired the buffer
 
     def run(self) -> None:

@@ -18,7 +18,7 @@ from headrace import ir
 from headrace.analysis import Guards, Uses
 from headrace.analysis.depth import slots_for_lag
 from headrace.ir import For, InvalidIR, Kernel, Mma, Op, Remarks, Value
-from headrace.pipeline.body import name_yields
+from headrace.pipeline.body import name_yields, through_permutes
 from headrace.pipeline.graph import LoopGraph
 from headrace.pipeline.nvidia.policies.mmas import leading_mmas_first
 from headrace.pipeline.nvidia.teams.partitions import MMA, team_of
@@ -55,9 +55,7 @@ def plan_tmem(
 
 def _overlay_operands(kernel: Kernel, slots: dict[Value, int], remarks: Remarks) -> dict[Value, list[Relay]]:
     """An operand then has the slots of its accumulator. Halves need only one each: the other half fills the gap."""
-    holds = {buffer: ir.tmem_buffer_of(buffer).holds for buffer in slots}
-    accumulators, operands = ([b for b in slots if holds[b] == what] for what in ("accumulator", "operand"))
-    overlays = find_overlays(accumulators, operands, Uses(kernel.body))
+    overlays = find_overlays(slots, Uses(kernel.body))
     for accumulator, (relay, *_) in overlays.items():
         slots[accumulator] = 1 if kernel.launch.halves else slots[accumulator]
         del slots[relay.write.view]
@@ -87,8 +85,17 @@ def _lag(allocation: ir.AllocTmem, owner: int, kernel: Kernel, uses: Uses) -> in
             return 1
         case "accumulator", [Mma() as mma, *later, ir.ReadTmem() as read] if kernel.launch.limits.tmem_rings:
             follow_it = all(isinstance(op, Mma) and uses.block[op] is uses.block[mma] for op in later)
-            return 1 if follow_it and is_restarted_after(read, mma, resets, uses) else 0
+            may_overtake = follow_it and not _is_fed_by_reader(mma, read, uses)
+            return 1 if may_overtake and is_restarted_after(read, mma, resets, uses) else 0
     return 0
+
+
+def _is_fed_by_reader(mma: Mma, read: ir.ReadTmem, uses: Uses) -> bool:
+    """Whether, between two reads, the team that makes them sends an operand of the MMA, which so cannot overtake it."""
+    senders = [through_permutes(operand)[0].op for operand in (mma.a, mma.b)]
+    senders += [op for view in (mma.a, *mma.scales) for op in uses.users[view]]
+    own = [op for op in senders if isinstance(op, ir.Copy | ir.WriteTmem) and team_of(op) == team_of(read)]
+    return any(uses.innermost_loop(read) in list(uses.enclosing(op)) for op in own)
 
 
 def _share_between_loops(kernel: Kernel, slots: dict[Value, int], uses: Uses) -> None:
@@ -99,12 +106,17 @@ def _share_between_loops(kernel: Kernel, slots: dict[Value, int], uses: Uses) ->
     lives = lifetimes(kernel)
     groups: dict[Hashable, list[list[ir.AllocTmem]]] = defaultdict(list)
 
+    beside: dict[Value, Hashable] = {}  # so that an overlay's two buffers are shared by the same loops
+    for accumulator, (relay, *_) in find_overlays(slots, uses).items():
+        beside[accumulator] = beside[relay.write.view] = accumulator.type, slots[accumulator], relay.write.view.type
+
     def is_over(first: ir.AllocTmem, second: ir.AllocTmem) -> bool:
         loops = [{uses.innermost_loop(user) for user in uses.users[op.result]} for op in (first, second)]
         return lives[first].stop < lives[second].start and not loops[0] & loops[1]
 
     for op in lives:
-        candidates = groups[op.type, slots[op.result], frozenset(map(team_of, uses.users[op.result]))]
+        teams = frozenset(map(team_of, uses.users[op.result]))
+        candidates = groups[op.type, slots[op.result], teams, beside.get(op.result)]
         group = next((group for group in candidates if all(is_over(other, op) for other in group)), None)
         if group is None:
             candidates.append([op])
