@@ -25,6 +25,7 @@ from .tiles import Tiles
 from .weights import Weights
 from .writer import FEATURES
 
+_HALF_OF_SHARED_MEMORY = 112 * 1024
 _WITH_TMEM = ("sm_10", "sm_11")
 _SCRIPT = """\
 import headrace as triton
@@ -83,7 +84,7 @@ def write_script(rng, engine, features=(), small=False):
     if not kernel.ptx and kernel.one_in(4):  # AMD's policy puts a dot off only in a loop that does little else
         kernel.only_attends = True
         kernel.features -= {"stores", "aliases", "atomics", "disturbances", "branches"}
-    if engine.startswith(_WITH_TMEM) and ("tall" in features or kernel.one_in(5)):
+    if engine.startswith(_WITH_TMEM) and ("tall" in features or kernel.one_in(4)):
         _make_tall(kernel)
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 1, 2, 3, 4, 5, 6)}
@@ -104,6 +105,7 @@ def write_script(rng, engine, features=(), small=False):
         options |= _stream_options(kernel, options["num_stages"], body)
     if kernel.only_attends:
         options["eager"] = True
+        options.pop("specialize", None)
     return _script(kernel, body, engine, options)
 
 
@@ -124,6 +126,8 @@ def write_grid(rng, engine, small=False):
         options["pooled"] = True
     if kernel.one_in(3):
         options["seed"] = rng.randint(1, 99)
+    if kernel.ptx and isinstance(kernel, Grids) and kernel.warps == 4 and not kernel.waits and kernel.one_in(4):
+        options |= _crowding_options(kernel)
     return _script(kernel, body, engine, options)
 
 
@@ -140,6 +144,14 @@ def write_sequences(rng, engine, small=False):
     if kernel.one_in(3):
         options["seed"] = rng.randint(1, 99)
     return _script(kernel, body, engine, options)
+
+
+def _crowding_options(kernel):
+    """A large grid, and just too many stages for two CTAs to share a multiprocessor of Hopper's."""
+    stages = _HALF_OF_SHARED_MEMORY // ((kernel.m + kernel.n) * kernel.k * kernel.operands.itemsize) + 1
+    return (
+        {"num_stages": stages, "multiprocessors": 1, "alternate": False, "choose_counts": True} if stages <= 8 else {}
+    )
 
 
 def write_formulas(rng, engine, small=False):
