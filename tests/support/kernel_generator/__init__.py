@@ -126,7 +126,7 @@ def write_grid(rng, engine, small=False):
         options["pooled"] = True
     if kernel.one_in(3):
         options["seed"] = rng.randint(1, 99)
-    if kernel.ptx and isinstance(kernel, Grids) and kernel.warps == 4 and not kernel.waits and kernel.one_in(4):
+    if kernel.ptx and isinstance(kernel, Grids) and kernel.warps == 4 and not kernel.waits and kernel.one_in(3):
         options |= _crowding_options(kernel)
     return _script(kernel, body, engine, options)
 
