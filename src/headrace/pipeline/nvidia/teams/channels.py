@@ -111,8 +111,7 @@ def _condition(group: list[Crossing]) -> Value | None:
 def _filling(group: list[Crossing], warps: int, lanes: int) -> tuple[Arrival, int]:
     """How a sender of so many warps says that a slot is full, and how many arrivals that makes."""
     if group[0].load is None:
-        in_place = any(crossing.is_read_in_place for crossing in group)
-        return Arrival.WRITES if in_place else Arrival.WARPS, warps
+        return Arrival.WRITES, warps
     expecting = 1 if _boxes(group) else 0
     if any(isinstance(crossing.load, ir.Load) for crossing in group):
         return Arrival.COPIES, warps * lanes + expecting

@@ -42,10 +42,6 @@ class Crossing:
     readers: dict[int, Reader]
 
     @property
-    def is_read_in_place(self) -> bool:
-        return any(reader.in_place for reader in self.readers.values())
-
-    @property
     def wait(self) -> int:
         """The stages of its loop's schedule for which the value keeps its slot."""
         holders = [op for reader in self.readers.values() for op in (reader.first, reader.last) if op]

@@ -40,7 +40,7 @@ def split_into_teams(
         loop = uses.innermost_loop(first.source)
         depth = division.depth(first, stages_of)
         # Loops that follow each other share channels of one kind, so that a ring carries on from one to the next.
-        contents = tuple((each.buffer, each.load.mnemonic if each.load else each.is_read_in_place) for each in group)
+        contents = tuple((each.buffer, each.load and each.load.mnemonic) for each in group)
         kind = contents, first.sender, tuple(first.readers), depth
         used_in_loop[loop, kind] += 1
         key = kind, used_in_loop[loop, kind], None if depth > 1 else loop

@@ -57,9 +57,10 @@ def _links(dots: list[Dot], uses: Uses) -> dict[Value, list[Value]]:
         for names, inflows in merges(op) if op in around_dots or isinstance(op, ir.If) else ():
             result_named.update(dict.fromkeys(names, names[-1]))
             sources[names[-1]] = inflows
-    for value in reversed(list(sources)):
-        is_plain_branch = isinstance(value.op, ir.If) and value.op not in around_dots
-        if is_plain_branch and not any(value in inflows for inflows in sources.values()):
+    branches = {value for value in sources if isinstance(value.op, ir.If) and value.op not in around_dots}
+    while ends := branches.difference(*sources.values()):
+        branches -= ends
+        for value in ends:
             del sources[value], result_named[value]
     heir: dict[Value, Value] = {}  # only one value can carry on in another's place: a dot, if there is one
     for value, inflows in sources.items():
