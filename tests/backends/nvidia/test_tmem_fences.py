@@ -54,8 +54,9 @@ def doubled_operands(a, b, c, steps):
     tl.store(c + tl.program_id(0) * 4096 + tile(128, 32), acc)
 
 
-def test_an_mma_that_waits_for_its_reader_anyway_gets_no_second_accumulator():
+def test_an_mma_that_waits_for_its_reader_anyway_gets_no_second_accumulator_and_no_release():
     fed = check(doubled_operands, *gemm_arguments(3, tiles=2), grid=(2,))
 
     assert slots(fed.expanded) == [1]
+    assert len([op for op in fed.expanded.find(ir.AllocMbarriers) if op.passes_tmem]) == 2  # the operand's; the end
     assert slots(check(gemm, *gemm_arguments(3)).expanded) == [2]

@@ -33,15 +33,23 @@ from headrace.targets import WARPGROUP
 
 
 def pass_between_teams(
-    kernel: Kernel, slots: dict[Value, int], overlays: dict[Value, list[Relay]], owner: int, warps: int
+    kernel: Kernel,
+    slots: dict[Value, int],
+    overlays: dict[Value, list[Relay]],
+    paced: set[Value],
+    owner: int,
+    warps: int,
 ) -> None:
-    """Allocate each buffer with so many slots, for the whole kernel. `warps` is the size of the default team."""
+    """Allocate each buffer with so many slots, for the whole kernel. `warps` is the size of the default team.
+
+    The accumulators that are `paced` by their operands need no release.
+    """
     handover = _Handover(kernel, owner, warps)
     for buffer, depth in slots.items():
         handover.top.add(make_ring(buffer, depth))
     for buffer, depth in slots.items():
         if ir.tmem_buffer_of(buffer).holds == "accumulator" and buffer not in overlays:
-            handover.add_accumulator(buffer, depth)
+            handover.add_accumulator(buffer, depth, buffer in paced)
     for buffer, depth in slots.items():
         if buffer in overlays:
             handover.add_overlay(overlays[buffer], depth)
@@ -92,12 +100,12 @@ class _Handover:
             completions.commit(b, at)
             completions.wait(b, at=at, first_warp=True)
 
-    def add_accumulator(self, buffer: Value, depth: int) -> None:
+    def add_accumulator(self, buffer: Value, depth: int, paced: bool) -> None:
         accesses = _Accesses(buffer, self.uses)
         if depth == 1 and (loans := _loans(accesses, self.owner)):
             _Lender(self, accesses, loans).run()
         else:
-            _Accumulator(self, accesses, depth).run()
+            _Accumulator(self, accesses, depth, paced).run()
         self.order_mmas(buffer, accesses.mmas)
 
     def add_operand(self, buffer: Value, depth: int) -> None:
@@ -262,13 +270,13 @@ class _Accumulator:
     many times over, and moves on only when it commits.
     """
 
-    def __init__(self, handover: _Handover, accesses: _Accesses, depth: int) -> None:
+    def __init__(self, handover: _Handover, accesses: _Accesses, depth: int, paced: bool) -> None:
         self.owner, self.uses, self.edits = handover.owner, handover.uses, handover.edits
         self.accesses, self.buffer = accesses, accesses.buffer
         self.rings: dict[int, MbarrierRing] = {}
         for team in accesses.teams:
             slots = 1 if team == self.owner else depth  # the owner's own team does not move on to another slot
-            full, empty = handover.from_mmas(slots), handover.from_teams(slots, team)
+            full, empty = handover.from_mmas(slots), None if paced else handover.from_teams(slots, team)
             self.rings[team] = handover.ring(self.buffer, slots, full, empty)
         self.slot_at: dict[Op, Value] = {}  # for the ops before which the owner has acquired the buffer
 

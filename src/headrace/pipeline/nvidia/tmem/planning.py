@@ -36,7 +36,8 @@ def plan_tmem(
     uses = Uses(kernel.body)
     owner = _partition_of_mmas(kernel)
     slots = {op.result: slots_for_lag(_lag(op, owner, kernel, uses)) for op in kernel.find(ir.AllocTmem)}
-    _share_between_loops(kernel, slots, uses)
+    paced = {op.result for op in kernel.find(ir.AllocTmem) if _is_paced(op, owner, uses)}
+    _share_between_loops(kernel, slots, paced, uses)
     overlays = _overlay_operands(kernel, slots, remarks)
     relays = [relay for found in overlays.values() for relay in found]
     for loop in kernel.find(For):
@@ -50,7 +51,7 @@ def plan_tmem(
     for buffer, count in slots.items():
         if count > 1 and isinstance(buffer.op, ir.AllocTmem):
             remarks.done(buffer.op.location, "tensor memory", f"{count} buffers for the {buffer.op.type.holds}")
-    pass_between_teams(kernel, slots, overlays, owner, warps)
+    pass_between_teams(kernel, slots, overlays, paced, owner, warps)
 
 
 def _overlay_operands(kernel: Kernel, slots: dict[Value, int], remarks: Remarks) -> dict[Value, list[Relay]]:
@@ -98,7 +99,25 @@ def _is_fed_by_reader(mma: Mma, read: ir.ReadTmem, uses: Uses) -> bool:
     return any(uses.innermost_loop(read) in list(uses.enclosing(op)) for op in own)
 
 
-def _share_between_loops(kernel: Kernel, slots: dict[Value, int], uses: Uses) -> None:
+def _is_paced(allocation: ir.AllocTmem, owner: int, uses: Uses) -> bool:
+    """Whether the team that reads an accumulator need not release it, as it writes the left operand of each MMA.
+
+    The buffer must be read once in its life, and never written. Some MMA then comes between any two reads, and has
+    waited for a signal that the team gave after the first.
+    """
+    *mmas, read = sorted(uses.users[allocation.result], key=uses.order.__getitem__) or [allocation]
+    if not isinstance(read, ir.ReadTmem) or uses.innermost_loop(read) is not uses.innermost_loop(allocation):
+        return False
+
+    def is_fed(mma: Op) -> bool:
+        writes = [op for op in uses.users[mma.a] if isinstance(op, ir.WriteTmem)] if isinstance(mma, Mma) else []
+        return any(team_of(op) == team_of(read) != owner and uses.order[op] > uses.order[allocation] for op in writes)
+
+    has_schedule = any(op.placement for mma in mmas for op in (mma, *uses.enclosing(mma)))
+    return bool(mmas) and all(map(is_fed, mmas)) and not has_schedule
+
+
+def _share_between_loops(kernel: Kernel, slots: dict[Value, int], paced: set[Value], uses: Uses) -> None:
     """Have loops that follow each other use the same buffers, since teams keep theirs for the whole kernel.
 
     Every allocation is taken out of its block, and `slots` is left with those that remain.
@@ -116,7 +135,7 @@ def _share_between_loops(kernel: Kernel, slots: dict[Value, int], uses: Uses) ->
 
     for op in lives:
         teams = frozenset(map(team_of, uses.users[op.result]))
-        candidates = groups[op.type, slots[op.result], teams, beside.get(op.result)]
+        candidates = groups[op.type, slots[op.result], teams, beside.get(op.result), op.result in paced]
         group = next((group for group in candidates if all(is_over(other, op) for other in group)), None)
         if group is None:
             candidates.append([op])
