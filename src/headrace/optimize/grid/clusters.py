@@ -15,7 +15,7 @@ from headrace.analysis import Aspect, observer_of
 from headrace.analysis.pressure import Live
 from headrace.analysis.shares import Axis, Share, Shares
 from headrace.ir import I32, Block, Builder, Kernel, Op, Remarks, Value
-from headrace.optimize.grid.slices import add_slice, sliced, with_item
+from headrace.ir.slices import add_slice, sliced, with_item
 from headrace.targets import Options, Target
 
 

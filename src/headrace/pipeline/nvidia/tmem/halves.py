@@ -23,8 +23,7 @@ from headrace.analysis.shares import Axis, Demand, Demands
 from headrace.analysis.uses import needed_by
 from headrace.ir import Block, Builder, Effect, Kernel, Mma, Op, Remarks, Value
 from headrace.ir.plan import Disjoint
-from headrace.optimize.cleanup.dead import remove_dead_code
-from headrace.optimize.grid.slices import add_slice, sliced
+from headrace.ir.slices import add_slice, sliced
 from headrace.pipeline.nvidia.teams.partitions import DEFAULT, MMA, PRODUCER, stops_no_team
 from headrace.pipeline.nvidia.tmem.buffers import TmemAccess
 from headrace.pipeline.nvidia.tmem.reads import read_one_at_a_time
@@ -50,7 +49,6 @@ def cut_into_halves(kernel: Kernel, warps: int, guards: Guards, remarks: Remarks
     guards.assume(*verdict)
     read_one_at_a_time(kernel)
     kernel.body.ops = _Cutter(halves, kernel).ops
-    remove_dead_code(kernel)
     _leave_addresses_to_the_producer(kernel)
     kernel.launch.warps, kernel.launch.halves = WARPGROUP, True
     rows = chained.acc.shape[_ROWS] // len(_TEAMS)
