@@ -223,3 +223,13 @@ def test_a_loop_needs_no_barrier_only_if_its_trips_keep_clear_of_each_other(step
     code = check(double_in_place, whole(1024, dtype="float32"), 512, STEP=step)
 
     assert bool(code.instructions(r"bar\.sync")) == (step < 256)
+
+
+@triton.jit
+def fill_wrapped_rows(x, first):
+    for row in range(3):
+        tl.store(x + row * 256 + (first * 256 + tl.arange(0, 256)) % 400, row)
+
+
+def test_a_row_that_wraps_may_meet_the_next_trips():
+    assert check(fill_wrapped_rows, blank(1024), 1).instructions(r"bar\.sync")

@@ -16,10 +16,20 @@ TMA = {"infer_boxes": True, "specialize": True}
 
 
 @triton.jit
-def segments(x, w, out, firsts, lengths, stride, INDEX: tl.constexpr = tl.int32, SHIFT: tl.constexpr = False):
+def segments(
+    x,
+    w,
+    out,
+    firsts,
+    lengths,
+    stride,
+    INDEX: tl.constexpr = tl.int32,
+    SHIFT: tl.constexpr = False,
+    TRIPS: tl.constexpr = 3,
+):
     first, length = tl.load(firsts + tl.program_id(0)), tl.load(lengths + tl.program_id(0))
     rows, acc = tl.arange(0, 64)[:, None], tl.zeros((64, 64), tl.float32)
-    for n in range(0, 192, 64):
+    for n in range(0, TRIPS * 64, 64):
         at = (first + n + rows).to(INDEX).to(first.dtype) * stride + tl.arange(0, 64)
         inside = first + n + rows < first + length if SHIFT else n + rows < length
         acc = tl.dot(tl.load(x + at, inside), tl.load(w + tile(64, 64)), acc)
@@ -47,6 +57,10 @@ def test_rows_beyond_a_loaded_length_read_zero_and_are_not_stored(specialize):
     )
 
     assert len(windows(code)) == 2
+
+
+def test_two_trips_do_not_repay_a_window():
+    assert not windows(check(segments, *laid_out([1], [100]), TRIPS=2, **TMA))
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,12 @@ def is_large(dot: ir.Dot, target: Target) -> bool:
     return dot.unit in ("wgmma", "tcgen05")
 
 
+def is_brief(loop: Op | None, uses: Uses) -> bool:
+    """Whether a program runs it for two trips at most, which is too few to repay any setting up."""
+    trips = ir.constant_range(loop) if isinstance(loop, ir.For) and not uses.loop_depth(loop) else None
+    return trips is not None and not trips[2:]
+
+
 def is_special(op: Op) -> bool:
     """Whether `op` needs the unit for reciprocals and exponentials."""
     exact = isinstance(op, ir.Binary | ir.Unary) and op.result.dtype.is_integer

@@ -16,7 +16,7 @@ from headrace.analysis.affine import Affine, Bound, Coordinate, NotAffine, Unfor
 from headrace.analysis.launch import unproved
 from headrace.analysis.polynomial import Polynomial
 from headrace.analysis.running import RunningAffine
-from headrace.analysis.work import is_large
+from headrace.analysis.work import is_brief, is_large
 from headrace.ir import I32, I64, Builder, Edits, Kernel, Remarks, Value
 from headrace.ir.plan import Addressable, Expression, Within
 from headrace.optimize.accesses.box import BOUNDLESS, ONE, Axis, Box, Finder
@@ -92,6 +92,8 @@ def _may_be_window(access: ir.Access, refusal: NotAffine, operands: set[ir.Op | 
     """A tile that threads read has gained nothing by it, and a store in a loop would wait for the last trip's."""
     if not isinstance(access, ir.Load):
         return isinstance(refusal, Unforeseen) and not uses.innermost_loop(access)
+    if is_brief(uses.innermost_loop(access), uses):
+        return False
     return (
         access in operands and _reads_zeros(access) and (isinstance(refusal, Unforeseen) or is_gathered(access, uses))
     )

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from headrace import ir
 from headrace.analysis import Aspect, Guards, Uses, observer_of
 from headrace.analysis.hazards import describe
-from headrace.analysis.work import is_large
+from headrace.analysis.work import is_brief, is_large
 from headrace.ir import Dot, For, Kernel, LoadBox, Op, Remarks
 from headrace.pipeline.body import through_permutes
 from headrace.pipeline.nvidia.buffers.copies import can_copy_asynchronously
@@ -122,9 +122,7 @@ class _Survey:
 
     def _needlessness(self, loop: For) -> str | None:
         """Why the loop is better without a producer, whose warps and rings leave room for fewer CTAs."""
-        bounds = [ir.constant_of(bound) for bound in (loop.start, loop.stop, loop.step)]
-        known = [bound for bound in bounds if isinstance(bound, int)]
-        if len(known) == 3 and known[2] and not range(*known)[2:] and not self.uses.loop_depth(loop):
+        if is_brief(loop, self.uses):
             return "the loop has only two trips"
         stores = [op for op in loop.body.ops if isinstance(op, ir.Store | ir.StoreBox) and op.value.shape]
         if self.stages_of(loop) > 2 and any(not getattr(op, "reduce", None) for op in stores):
