@@ -57,3 +57,9 @@ def test_a_launch_takes_the_variant_for_its_grid_and_gets_the_same_bits():
 
     assert (split.plan.parts, plain.plan.parts) == (2, 1)
     assert outs[0].tobytes() == outs[1].tobytes()
+
+
+def test_a_tile_that_needs_more_warps_stays_whole_and_so_keeps_its_unit():
+    code = check(product, *arguments(1, 128, 128), M=128, N=128, num_warps=1, **DEFAULTS)
+
+    assert code.plan.parts == 1

@@ -145,3 +145,41 @@ def test_a_small_grid_gets_a_deep_ring_and_the_same_bits():
     assert at_least_waves(1) in small.refused
     assert set(large.rings) == {3} and set(small.rings) == {10}
     assert small.instructions("wgmma.mma") == large.instructions("wgmma.mma")
+
+
+@triton.jit
+def summed_weights(x, w, out, sums, n):
+    acc = tl.zeros([64, 128], tl.float32)
+    for i in range(n):
+        weights = tl.load(w + i * 64 * 128 + tile(64, 128)).to(tl.float32)
+        acc = tl.dot(tl.load(x + i * 64 * 64 + tile(64, 64)), weights.to(tl.float16), acc)
+        tl.store(sums + i, tl.sum(weights))
+    tl.store(out + tile(64, 128), acc)
+
+
+def test_rows_keep_their_order_where_a_sum_would_follow_it():
+    code = check(summed_weights, whole(3, 64, 64), whole(3, 64, 128, dtype="int8"), blank(64, 128), blank(3), 3)
+
+    assert not code.done("row order")
+
+
+@triton.jit
+def late_scales(x, w, scales, out, n, m, NESTED: tl.constexpr):
+    acc, rows = tl.zeros([64, 64], tl.float32), tl.make_tensor_descriptor(scales, [16, 64], [64, 1], [1, 64])
+    for i in tl.range(n, num_stages=3, warp_specialize=True):
+        acc = tl.dot(tl.load(x + i * 64 * 64 + tile(64, 64)), tl.load(w + i * 64 * 64 + tile(64, 64)), acc)
+        if NESTED:
+            for j in range(m):
+                acc += rows.load([j, 0])
+        elif i % m == 1:
+            acc *= rows.load([i, 0])
+        acc *= tl.load(scales + i * 64 + tl.arange(0, 64))
+    tl.store(out + tile(64, 64), acc)
+
+
+@pytest.mark.parametrize("nested", [True, False])
+def test_no_wait_moves_above_an_inner_loop_or_a_condition(nested):
+    x, w, out, n = plain(64, 64, "float16")
+    code = check(late_scales, x, w, whole(16, 64, dtype="float32"), out, n, 9, NESTED=nested, **DEFAULTS)
+
+    assert code.done("warp specialisation")

@@ -11,6 +11,8 @@ from headrace.analysis.footprint import stored_tiles
 from headrace.analysis.uses import merges
 from headrace.ir import Dot, Kernel, Op, Value
 
+_READS = ir.Load | ir.LoadBox | ir.ReadShared
+
 
 @dataclass(frozen=True)
 class Accumulation:
@@ -21,8 +23,8 @@ class Accumulation:
 
 
 def free_accumulations(kernel: Kernel, uses: Uses) -> Iterator[Accumulation]:
-    """Those that any thread may as well hold any part of. They neither feed a dot's operand nor follow from one that a
-    dot has fed, and no fold needs them, whose order would follow their layout."""
+    """Those that any thread may as well hold any part of. Their dots neither feed another nor are fed by one. No fold
+    needs them, or shares a tile with their operands, since its order would follow their layout."""
     dots, found = kernel.find(Dot), list[set[Value]]()
     for dot in dots:
         if not any(dot.result in tiles for tiles in found):
@@ -30,12 +32,12 @@ def free_accumulations(kernel: Kernel, uses: Uses) -> Iterator[Accumulation]:
             meeting = [other for other in found if not other.isdisjoint(tiles)]
             found = [other for other in found if other not in meeting] + [tiles.union(*meeting)]
     operands = {dot: uses.closure([dot.a, dot.b]) for dot in dots}
-    claimed = uses.closure(value for fold in kernel.find(ir.Combining) for value in fold.sources).union(
-        *operands.values()
-    )
+    folded = uses.closure(value for fold in kernel.find(ir.Combining) for value in fold.sources)
+    claimed = folded.union(*operands.values())
+    data = {op.result for op in folded if isinstance(op, _READS) and op.result.shape}
     for tiles in found:
         own = [dot for dot in dots if dot.result in tiles]
-        is_first = all(operands[dot].isdisjoint(dots) for dot in own)
+        is_first = all(operands[dot].isdisjoint([*dots, *data]) for dot in own)
         if is_first and claimed.isdisjoint(tiles) and all(_only_accumulates(dot, uses) for dot in own):
             yield Accumulation(own, tiles)
 

@@ -20,7 +20,7 @@ from headrace.ir.plan import Disjoint, at_least_waves
 from headrace.optimize.dots.units import unit_for
 from headrace.optimize.grid.clusters import one_share
 from headrace.optimize.grid.order import PLACEMENT
-from headrace.targets import Target
+from headrace.targets import WARPGROUP, Target
 
 _PARTS = 2
 _WARP_ROWS = 16  # of a dot's result
@@ -30,6 +30,8 @@ def split_tiles(kernel: Kernel, target: Target, warps: int, guards: Guards, rema
     """Gives whether they were."""
     uses, dots = Uses(kernel.body), kernel.find(Dot)
     if guards.assumed:  # they may speak of the grid as it was
+        return False
+    if warps < WARPGROUP:  # only the whole tile might get more, and with them another unit
         return False
     if not all(uses.loop_depth(dot) == 1 and _is_large(dot, warps, target) for dot in dots):
         return False

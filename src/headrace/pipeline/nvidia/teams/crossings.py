@@ -90,16 +90,19 @@ class Division:
     def _widen_spans(self, crossings: list[Crossing]) -> None:
         """In a loop of one dot, let scales and packed weights keep their slots just as long as the other operand does.
 
-        One wait and one release then serve the whole trip. They are on the way from each dot to the next.
+        One wait and one release then serve the whole trip. They are on the way from each dot to the next. The wait may
+        now come before a load that is written later, but that cannot stop the producer: in an innermost loop it fills
+        each ring once a trip, and so never needs a slot that this trip has yet to release.
         """
         by_trip: dict[Block, list[Reader]] = defaultdict(list)
         for crossing in crossings:
             reader, source = crossing.readers.get(DEFAULT), crossing.source
-            if reader and reader.leading and crossing.load and not _filling(crossing.load) and not source.placement:
+            is_plain = crossing.load and not (_filling(crossing.load) or getattr(source, "when", None))
+            if reader and reader.leading and is_plain and not source.placement:
                 by_trip[self.uses.block[source]].append(reader)
         for block, readers in by_trip.items():
-            dots = block.find(ir.Dot)
-            if isinstance(self.uses.owner.get(block), For) and len(dots) == 1 and dots[0] in block.ops:
+            loop, dots = self.uses.owner.get(block), block.find(ir.Dot)
+            if isinstance(loop, For) and loop.is_innermost and len(dots) == 1 and dots[0] in block.ops:
                 leading = min((reader.leading for reader in readers if reader.leading), key=block.ops.index)
                 last = dots[0] if any(reader.last for reader in readers) else None
                 for reader in readers:
