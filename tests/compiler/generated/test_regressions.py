@@ -184,3 +184,22 @@ def test_a_store_in_a_loop_may_be_staged_where_the_loaded_tiles_were(flatten):
     ran = compare(tiles_that_fill_shared_memory, (1,), "sm_120", {}, A=a, B=b, C=c, tiles=2, K=512, FLATTEN=flatten)
 
     assert any(remark.topic == "room for staging" for remark in ran.remarks)
+
+
+@triton.jit
+def dots_up_to_a_loaded_count(a, b, counts, c, n):
+    acc = tl.zeros((128, 32), tl.float32)
+    for i in tl.range(n, warp_specialize=True):
+        x, y = tl.load(a + tile(128, 32)), tl.load(b + i * 1024 + tile(32, 32))
+        count, j = tl.load(counts + i), 0
+        while j < count:
+            acc = tl.dot(x, y, acc)
+            j += 1
+        acc = tl.dot(x, y, acc)
+    tl.store(c + tile(128, 32), acc)
+
+
+def test_each_team_tests_a_while_loops_condition_for_itself():
+    arrays = whole(128, 32), whole(3, 32, 32), whole(3, dtype="int32", low=0, high=3), blank(128, 32)
+
+    assert check(dots_up_to_a_loaded_count, *arrays, 3, chip="sm_100", specialize=False).done("warp specialisation")

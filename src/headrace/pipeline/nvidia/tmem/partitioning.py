@@ -41,9 +41,11 @@ def partition_around_mmas(kernel: Kernel, warps: int, target: Target, guards: Gu
     taken = {op.partition for op in uses.order} - {None, DEFAULT, PRODUCER, mmas}
     unused = (number for number in count(MMA) if number != mmas and number not in taken)
     spare = [next(unused) for _ in range((target.tuning.computing_warps - warps) // WARPGROUP - len(taken))]
+    # Nothing can be sent from within a `while` loop's condition, so each team works that out for itself.
+    repeated = producers | set(filter(uses.is_in_condition, unowned))
     for loop in _asking_loops(kernel, uses):
         _assign(_resets(loop, uses), mmas)
-        give_lags(loop, kernel, _Partitioner(Flow(loop, uses), producers, mmas, spare, target).run())
+        give_lags(loop, kernel, _Partitioner(Flow(loop, uses), repeated, mmas, spare, target).run())
 
     _assign([op for op in unowned if _needs_an_owner(op)], DEFAULT)
     _follow_written_partitions(kernel, uses, mmas)
@@ -135,13 +137,13 @@ def _resets(loop: For, uses: Uses) -> Iterator[Op]:
 class _Partitioner:
     """`free` has the ops that depend on a partition and have none yet. All others that have none are the root's."""
 
-    def __init__(self, flow: Flow, producers: set[Op | Value], mmas: int, spare: list[int], target: Target) -> None:
+    def __init__(self, flow: Flow, repeated: set[Op | Value], mmas: int, spare: list[int], target: Target) -> None:
         self.flow = flow
         self.mmas = mmas
         self.spare = list(spare)
         self.target = target
         self.lags: dict[int, int] = {}
-        self.free = {op for op in flow.ops if op.partition is None and op not in producers}
+        self.free = {op for op in flow.ops if op.partition is None and op not in repeated}
         reads = [op for op in self.free if isinstance(op, ir.ReadTmem)]
         seeds = [op for op in flow.ops if op.partition is not None]
         self.free = {*reads, *self.reach([*seeds, *reads], flow.users)}
