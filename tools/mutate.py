@@ -29,7 +29,7 @@ from mutation.trial import Subject, Trial
 import headrace
 
 ROOT = Path(__file__).resolve().parents[1]
-MODULES = ["workload", "hard_loops", "gemm", "attention", "recurrent", "streaming"]
+MODULES = ["workload", "hard_loops", "gemm", "attention", "recurrent", "streaming", "frontier"]
 VARIANTS = {  # a target, and the options that are off
     "sm_90": ("sm_90", ""),
     "sm_90-unspecialised": ("sm_90", "specialize"),
@@ -41,7 +41,17 @@ VARIANTS = {  # a target, and the options that are off
     "sm_100-pointers": ("sm_100", "infer_boxes,specialize"),
 }
 # Which of a workload's sizes its main loop runs over.
-LOOPED_EXTENT = {"gemm/experts": 3, "gemm": 2, "attention": 1, "recurrent": 1, "streaming/softmax": 0}
+LOOPED_EXTENT = {
+    "frontier/16 rows": 2,
+    "frontier/attention": 1,
+    "frontier/int4": 2,
+    "frontier/fp8": 2,
+    "gemm/experts": 3,
+    "gemm": 2,
+    "attention": 1,
+    "recurrent": 1,
+    "streaming/softmax": 0,
+}
 GOAL = 0.95
 
 

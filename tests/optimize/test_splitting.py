@@ -5,6 +5,14 @@ import headrace as triton
 import headrace.language as tl
 from headrace import ir
 from tests.support.compiling import blank, check, tile, whole
+from tests.support.tuning import retuned
+
+
+@pytest.fixture(autouse=True)
+def however_brief():
+    with retuned("sm_90", brief_program_cycles=0):
+        yield
+
 
 DEFAULTS = {"infer_boxes": True, "specialize": True, "choose_counts": True}
 
@@ -34,6 +42,12 @@ def test_a_small_grid_is_doubled(rows, columns, halves):
 
     assert code.plan.parts == 2 and [dot.result.shape for dot in code.expanded.find(ir.Dot)] == [halves]
     assert len(code.plan.tensor_maps) >= 2
+
+
+@pytest.mark.parametrize(("cycles", "parts"), [(767, 2), (768, 1)])
+def test_a_brief_program_stays_whole(cycles, parts):
+    with retuned("sm_90", brief_program_cycles=cycles):  # it has three trips of 256
+        assert check(product, *arguments(1, 128, 128), M=128, N=128, **DEFAULTS).plan.parts == parts
 
 
 @pytest.mark.parametrize("then", ["sum", "add its mirror", "count"])

@@ -15,10 +15,10 @@ from headrace.targets import TARGETS
 
 
 def matmul(a, b, out, n):
-    acc = tl.zeros((64, 32), tl.float32)
+    acc = tl.zeros((64, 64), tl.float32)
     for i in range(n):
-        acc = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), tl.load(b + i * 2048 + tile(64, 32)), acc)
-    tl.store(out + tl.program_id(0) * 2048 + tile(64, 32), acc)
+        acc = tl.dot(tl.load(a + i * 4096 + tile(64, 64)), tl.load(b + i * 4096 + tile(64, 64)), acc)
+    tl.store(out + tl.program_id(0) * 4096 + tile(64, 64), acc)
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def simulated(monkeypatch):
         self._launch = lambda *args, **more: texts.append(text) or run(*args, **more)
 
     def launch(programs=1):
-        a, b, out = whole(3, 64, 64), whole(3, 64, 32), blank(programs, 64, 32)
+        a, b, out = whole(3, 64, 64), whole(3, 64, 64), blank(programs, 64, 64)
         triton.jit(matmul)[(programs,)](a, b, out, 3)
         np.testing.assert_array_equal(out[-1], (a.astype(np.float32) @ b).sum(0))
         return texts[-1]

@@ -25,9 +25,13 @@ def test_every_mutant_of_some_specialised_kernels_is_reported():
 
     assert re.search(r"^all +\d+ +0 +0 ", done.stdout, re.MULTILINE), done.stdout
     assert done.returncode == 0
-    kinds = "bar.sync", "bar.warp.sync", "fence.proxy.async", "mbarrier.try_wait", "wgmma.fence", "cp.async.wait_all"
+    kinds = "bar.sync", "bar.warp.sync", "fence.proxy.async", "mbarrier.try_wait", "wgmma.fence"
     for kind in *(f"delete {name}" for name in kinds), "loosen wgmma.wait_group", "shrink ring":
         assert re.search(rf"^{kind} +[1-9]", done.stdout, re.MULTILINE), f"{kind}\n{done.stdout}"
+
+
+def test_a_producer_that_ends_before_its_copies_is_reported():
+    assert re.search(r"^delete cp.async.wait_all +1 ", mutate("sm_90", "loops/gather_two_levels").stdout, re.MULTILINE)
 
 
 def test_a_survivor_is_explained_and_fails_a_run_that_is_short_of_the_goal():

@@ -142,6 +142,7 @@ class Tuning:
 
     # CTAs on a multiprocessor
     longest_row: int = 65536  # registers that are reduced at once; a longer row is spread over a cluster
+    brief_program_cycles: int = 4096  # about what a launch itself costs; no shorter one gets code for a small grid
     smallest_split_product: int = 16384  # elements of a result, from which a small grid has its tiles split
     small_program_bytes: int = 4096  # a program of one warp that moves no more shares its CTA
     band_programs: tuple[int, int] = (2, 64)  # the least and the most that a band of the grid is wide

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from headrace import ir
 from headrace.analysis import Aspect, Guards, Uses, observer_of
+from headrace.analysis.duration import crowded_or_brief
 from headrace.analysis.footprint import Footprint, stored_tiles
 from headrace.analysis.pressure import fewest_entry_registers
 from headrace.analysis.work import tile_bytes
@@ -51,7 +52,7 @@ def deepen_streams(kernel: Kernel, target: Target, guards: Guards, remarks: Rema
     stages = min(tuning.streamed_bytes // max(footprint.trips.values()), tuning.deepest_stream, launch.limits.stages)
     if stages <= launch.stages or not target.ctas_that_fit(footprint.total(stages)):
         return
-    if not observer_of(kernel, Aspect.RESIDENCY) and not guards.assume(at_least_waves(1)):
+    if not observer_of(kernel, Aspect.RESIDENCY) and not guards.assume(crowded_or_brief(kernel, 1, target)):
         reason = f"{stages} in place of {launch.stages}, since the grid is too small for CTAs to share a multiprocessor"
         remarks.done(kernel.location, "more stages", reason)
         launch.stages = stages
@@ -148,8 +149,7 @@ def report_shallower(kernel: Kernel, deepest: int, stages: int, remarks: Remarks
 def _trade_stage_for_cta(kernel: Kernel, stages: int, target: Target, guards: Guards, remarks: Remarks) -> bool:
     """A lone warpgroup leaves the multiprocessor idle whenever it waits, so a second CTA is worth a stage, if the
     grid has one to offer."""
-    is_known_small = not guards.allow([at_least_waves(1)])
-    if is_known_small or not guards.assume(at_least_waves(target.tuning.two_resident_waves)):
+    if not guards.assume(at_least_waves(target.tuning.two_resident_waves)):
         return False
     remarks.done(kernel.location, "occupancy", f"{stages} stages, so that two CTAs share a multiprocessor")
     return True

@@ -9,18 +9,14 @@ even out what the long ones left uneven, and no counter has to be shared, or res
 
 from __future__ import annotations
 
-from functools import reduce
-from math import prod
-
 from headrace import ir
-from headrace.analysis import Guards, LaunchExpressions, Uses
-from headrace.analysis.affine import Affine, NotAffine
+from headrace.analysis import Guards, Uses
+from headrace.analysis.duration import loop_cycles
 from headrace.analysis.footprint import dot_loops
 from headrace.analysis.launch import unproved
-from headrace.analysis.work import bytes_moved
-from headrace.ir import Builder, For, Kernel, Value
-from headrace.ir.intervals import bounds, limits
-from headrace.ir.plan import PROGRAMS, Expression, Within
+from headrace.ir import Builder, Kernel, Value
+from headrace.ir.intervals import bounds
+from headrace.ir.plan import PROGRAMS, Within
 from headrace.targets import Target
 
 _IN_FEW_ROUNDS = Within(PROGRAMS, 0, 1 << 18)  # so that they fit the grid's second axis
@@ -34,34 +30,13 @@ def assume_short_programs(kernel: Kernel, target: Target, guards: Guards) -> boo
         return False
     if not loops or any(map(uses.loop_depth, loops)):
         return False
-    loaded = [load.result for load in kernel.find(ir.Load) if load.result.dtype.is_integer]
-    affine = Affine(uses, LaunchExpressions(kernel, {value: _anything(value.dtype) for value in loaded}))
-    try:
-        parts = [_cycles(loop, affine, target) for loop in loops]
-    except NotAffine:
+    cycles, most = loop_cycles(kernel, target), target.tuning.short_program_cycles
+    if cycles is None:
         return False
-    cycles, most = reduce(lambda left, right: ("add", "i64", left, right), parts), target.tuning.short_program_cycles
     if bounds(cycles, [1] * len(kernel.params), (1, 1, 1))[1] > most:  # nothing but memory bounds a loop
         return False
     needed = unproved([Within(cycles, 0, most)])
     return needed is not None and guards.assume(_IN_FEW_ROUNDS, *needed)
-
-
-def _anything(dtype: ir.DType) -> Expression:
-    least, most = limits(dtype)
-    return "either", dtype.name, ("constant", least), ("constant", most)
-
-
-def _cycles(loop: For, affine: Affine, target: Target) -> Expression:
-    """What the tensor cores or the loads take, if that is longer."""
-    step, rates = ir.constant_of(loop.step), target.rates
-    if not isinstance(step, int) or not step:
-        raise NotAffine("its step is not a constant")
-    products = sum(prod(dot.result.shape) * dot.a.shape[-1] * dot.a.dtype.itemsize for dot in loop.body.find(ir.Dot))
-    trip = max(products // rates.product_bytes, bytes_moved(loop.body.walk()) // rates.copied_bytes)
-    span = affine.expression(affine.scalar(loop.stop) - affine.scalar(loop.start))
-    trips = "max", "i64", ("div", "i64", span, ("constant", step)), ("constant", 0)
-    return "mul", "i64", trips, ("constant", trip)
 
 
 def _last_wave(b: Builder, total: Value) -> Value:

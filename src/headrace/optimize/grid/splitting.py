@@ -13,10 +13,11 @@ from math import prod
 
 from headrace import ir
 from headrace.analysis import Guards, Uses, observer_of
+from headrace.analysis.duration import crowded_or_brief
 from headrace.analysis.hazards import Hazard, Hazards, is_access
 from headrace.analysis.shares import Shares
 from headrace.ir import Block, Builder, Dot, Effect, Kernel, Op, Remarks, Value
-from headrace.ir.plan import Disjoint, at_least_waves
+from headrace.ir.plan import Disjoint
 from headrace.optimize.dots.units import unit_for
 from headrace.optimize.grid.clusters import one_share
 from headrace.optimize.grid.order import PLACEMENT
@@ -44,7 +45,7 @@ def split_tiles(kernel: Kernel, target: Target, warps: int, guards: Guards, rema
         return False
     if not all(_is_half(half, dot, warps, target) for half, dot in zip(halves, dots, strict=True)):
         return False
-    if guards.assume(at_least_waves(1 / _PARTS)) or not guards.assume(*apart):
+    if guards.assume(crowded_or_brief(kernel, 1 / _PARTS, target)) or not guards.assume(*apart):
         return False
     ir.rewrite(part.body, _in_doubled_grid)
     kernel.body.ops, kernel.launch.parts = part.body.ops, _PARTS
