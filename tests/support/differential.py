@@ -157,7 +157,8 @@ def _pretending(engine, imitated, multiprocessors, thresholds):
     device = devices.device() if engine == "gpu" else None
     target = device.target if device else TARGETS[engine]
     if imitated:  # in all but the instructions that the GPU lacks
-        target = replace(TARGETS[imitated], assembler_name=target.assembler_name, scaled_warp_mma=False)
+        own = "assembler_name", "scaled_warp_mma", "widest_access", "launch_control"
+        target = replace(TARGETS[imitated], **{name: getattr(target, name) for name in own})
     multiprocessors = multiprocessors or (device or target).multiprocessors
     target = replace(target, multiprocessors=multiprocessors, tuning=replace(target.tuning, **thresholds))
     facts = {"target": target, "multiprocessors": multiprocessors}
