@@ -16,7 +16,6 @@ from headrace.ir import Effect, Kernel, Op, Shape, Value
 from headrace.targets import Target
 
 Axis = int | None
-Share = tuple[Value, Axis]
 Demand = tuple[Op | Value, Axis]
 
 _BOX_ROW = 16  # bytes; the least that a box may be wide

@@ -6,15 +6,14 @@ reductions across the shares, and the results of atomics, travel from CTA to CTA
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from headrace import ir
 from headrace.analysis import Aspect, observer_of
+from headrace.analysis.pieces import Piece, PieceWriter
 from headrace.analysis.pressure import Live
-from headrace.analysis.shares import Axis, Share, Shares
-from headrace.ir import I32, Block, Builder, Kernel, Op, Remarks, Value
+from headrace.analysis.shares import Axis, Shares
+from headrace.ir import I32, Kernel, Op, Remarks, Value
 from headrace.ir.slices import add_slice, sliced, with_item
 from headrace.targets import Options, Target
 
@@ -55,7 +54,9 @@ def spread_over_cluster(kernel: Kernel, options: Options, target: Target, remark
 
 def one_share(kernel: Kernel, shares: Shares, remarks: Remarks) -> list[Op]:
     """The code of one of the CTAs, which `cta_rank` tells apart. The kernel is left as it is."""
-    return _Spreader(shares, kernel, remarks).ops
+    spreader = _Spreader(shares, kernel, remarks)
+    spreader.write(kernel.body)
+    return spreader.b.ops
 
 
 def _obstacle(kernel: Kernel) -> Op | None:
@@ -66,63 +67,23 @@ def _obstacle(kernel: Kernel) -> Op | None:
     return None
 
 
-class _Spreader:
+class _Spreader(PieceWriter):
     def __init__(self, shares: Shares, kernel: Kernel, remarks: Remarks) -> None:
-        self.shares, self.ctas, self.remarks = shares, shares.count, remarks
-        self.ops: list[Op] = []
-        self.b = Builder(self.ops)
+        super().__init__(kernel, shares, written=1)
+        self.ctas, self.remarks = shares.count, remarks
         self.b.location = kernel.location
         self.rank = self.b(ir.CtaRank(self.ctas))
         self.is_first = self.b.compare("eq", self.rank, 0)
-        self.made: dict[Value, dict[Axis, Value]] = defaultdict(dict, {param: {None: param} for param in kernel.params})
-        self.run(kernel.body)
 
-    def run(self, block: Block) -> None:
-        for op in block.ops:
-            self.b.location = op.location
-            if isinstance(op, ir.Control):
-                self.control(op)
-            elif isinstance(op, ir.Promise):
-                self.b.add(op.clone({}))  # it is of a parameter
-            else:
-                for axis in self.shares.of_op.get(op, ()):
-                    for old, new in zip(op.results, self.instance(op, axis), strict=True):
-                        self.made[old][axis], new.name = new, old.name
-                for result in op.results:
-                    self.complete(op, result)
+    def write_op(self, op: Op) -> None:
+        super().write_op(op)
+        for result in op.results:
+            self.complete(op, result)
 
-    def control(self, op: ir.Control) -> None:
-        """A value that is passed on in several shares becomes several."""
-        passed = [(i, axis) for i, result in enumerate(op.results) for axis in self.shares.of_value.get(result, ())]
-
-        def picked(values: Sequence[Value]) -> list[Share]:
-            return [(values[i - len(op.results)], axis) for i, axis in passed]
-
-        fields: dict[str, Any] = {}
-        for name, held in ((name, getattr(op, name)) for name in op.operand_fields):
-            fields[name] = tuple(self.get(picked(held))) if name == "inits" else self.made[held][None]
-        for name, region in zip(op.region_fields, op.regions, strict=True):
-            fields[name] = new = Block()
-            index: list[Share] = [(op.index, None)] if isinstance(op, ir.For) else []
-            for arg, axis in index + picked(region.args) if region.args else ():
-                new.args.append(Value(ir.Tile(sliced(arg.shape, axis, self.ctas), arg.dtype), name=arg.name))
-                self.made[arg][axis] = new.args[-1]
-            with self.b.inside(new):
-                self.run(region)
-            new.yields = self.get([(region.yields[0], None)] if name == "test" else picked(region.yields))
-        for (old, axis), result in zip(picked(op.results), self.b.add(op.changed(**fields)).results, strict=True):
-            self.made[old][axis], result.name = result, old.name
-
-    def instance(self, op: Op, axis: Axis) -> Sequence[Value]:
-        """Add `op` as it makes this CTA's share along `axis`."""
-        b = self.b
-        operands = iter(self.get(list(zip(op.operands, self.shares.operand_axes(op, axis) or (), strict=True))))
-        captured = {value: self.made[value][None] for value in op.inputs() if value not in op.operands}
-        twin = op.clone(captured | {value: self.made[value].get(None, value) for value in op.operands})
-        twin.map_operands(lambda _: next(operands))
-        if axis is None:
-            return self.whole(twin, reduced_together=self.shares.folded_axis(op) is not None)
-        return add_slice(b, twin, axis, self.ctas, self.start)
+    def add(self, op: Op, twin: Op, piece: Piece) -> Sequence[Value]:
+        if piece is None:
+            return self.whole(twin, reduced_together=self.demands.folded_axis(op) is not None)
+        return add_slice(self.b, twin, piece[0], self.ctas, self.start)
 
     def whole(self, op: Op, reduced_together: bool) -> Sequence[Value]:
         """What the world can see is left to the first CTA."""
@@ -142,14 +103,14 @@ class _Spreader:
 
     def complete(self, op: Op, result: Value) -> None:
         """Make the shares of a result that its op could not."""
-        made, needed = self.made[result], self.shares.of_value.get(result, [])
-        if op in self.shares.once and None in needed:
-            ((axis, own),) = made.items()
-            made[None] = self.gathered(own, axis)
+        made, needed = self.made[result], self.demands.of_value.get(result, [])
+        if op in self.demands.once and None in needed:
+            ((piece, own),) = made.items()
+            made[None] = self.gathered(own, piece[0] if piece else None)
         for axis in needed:
-            if axis is not None and axis not in made:
-                made[axis] = self.cut(made[None], axis)
-                if op not in self.shares.once:
+            if axis is not None and (axis, 0) not in made:
+                made[axis, 0] = self.cut(made[None], axis)
+                if op not in self.demands.once:
                     reason = f"this {op.mnemonic} cannot be cut along axis {axis}, so each CTA computes all of it"
                     self.remarks.missed(op.location, "sharing among CTAs", reason)
 
@@ -167,9 +128,6 @@ class _Spreader:
         index = b.binary("add", b(ir.Arange(0, shape[axis])), self.start(shape[axis]))
         index = b(ir.Reshape(index, with_item((1,) * len(shape), axis, shape[axis])))
         return b(ir.Gather(whole, b.broadcast(index, shape), axis))
-
-    def get(self, shares: Sequence[Share]) -> list[Value]:
-        return [self.made[value][axis] for value, axis in shares]
 
     def start(self, side: int) -> Value:
         """Where this CTA's share begins, if it is this long."""

@@ -11,19 +11,18 @@ What has no rows, such as the right operands, is not cut, and serves both.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 from headrace import ir
 from headrace.analysis import Guards, Uses
 from headrace.analysis.hazards import Hazard, Hazards, describe, is_access, overwrites
+from headrace.analysis.pieces import Piece, PieceWriter
 from headrace.analysis.shares import Axis, Demand, Demands
 from headrace.analysis.uses import needed_by
-from headrace.ir import Block, Builder, Effect, Kernel, Mma, Op, Remarks, Value
+from headrace.ir import Effect, Kernel, Mma, Op, Remarks, Value
 from headrace.ir.plan import Disjoint
-from headrace.ir.slices import add_slice, sliced
+from headrace.ir.slices import add_slice
 from headrace.pipeline.nvidia.teams.partitions import DEFAULT, MMA, PRODUCER, stops_no_team
 from headrace.pipeline.nvidia.tmem.buffers import TmemAccess
 from headrace.pipeline.nvidia.tmem.reads import read_one_at_a_time
@@ -32,8 +31,6 @@ from headrace.targets import WARPGROUP
 _TEAMS = (DEFAULT, MMA + 1)
 _ROWS = 0  # the axis of a buffer in TMEM
 _LANES = 128  # an MMA of fewer rows leaves part of the tensor cores idle
-
-_Piece = tuple[int, int] | None  # an axis and which half along it, or the whole
 
 
 def cut_into_halves(kernel: Kernel, warps: int, guards: Guards, remarks: Remarks) -> None:
@@ -48,7 +45,9 @@ def cut_into_halves(kernel: Kernel, warps: int, guards: Guards, remarks: Remarks
         return
     guards.assume(*verdict)
     read_one_at_a_time(kernel)
-    kernel.body.ops = _Cutter(halves, kernel).ops
+    cutter = _Cutter(kernel, halves, written=len(_TEAMS))
+    cutter.write(kernel.body)
+    kernel.body.ops = cutter.b.ops
     _leave_addresses_to_the_producer(kernel)
     kernel.launch.warps, kernel.launch.halves = WARPGROUP, True
     rows = chained.acc.shape[_ROWS] // len(_TEAMS)
@@ -139,37 +138,11 @@ def _leave_addresses_to_the_producer(kernel: Kernel) -> None:
             op.partition = None
 
 
-def _pieces(axes: Sequence[Axis]) -> Iterator[_Piece]:
-    for axis in axes:
-        yield from [None] if axis is None else [(axis, half) for half in range(len(_TEAMS))]
+class _Cutter(PieceWriter):
+    """Writes both halves, and gives each to its team."""
 
-
-class _Cutter:
-    """Writes each op once for each piece of it that is needed. Loops and branches stay whole, and carry the pieces."""
-
-    def __init__(self, halves: _Halves, kernel: Kernel) -> None:
-        self.halves = halves
-        self.ops: list[Op] = []
-        self.b = Builder(self.ops)
-        self.made: dict[Value, dict[_Piece, Value]] = defaultdict(dict, {p: {None: p} for p in kernel.params})
-        self.run(kernel.body)
-
-    def run(self, block: Block) -> None:
-        for op in block.ops:
-            self.b.location = op.location
-            if isinstance(op, ir.Control):
-                self.control(op)
-                continue
-            for piece in _pieces([None] if isinstance(op, ir.Promise) else self.halves.of_op.get(op, ())):
-                for old, new in zip(op.results, self.instance(op, piece), strict=True):
-                    self.made[old][piece], new.name = new, old.name
-
-    def instance(self, op: Op, piece: _Piece) -> Sequence[Value]:
+    def add(self, op: Op, twin: Op, piece: Piece) -> Sequence[Value]:
         axis, half = piece or (None, 0)
-        shares = zip(op.operands, self.halves.operand_axes(op, axis) or (), strict=True)
-        operands = iter([self.made[value][None if along is None else (along, half)] for value, along in shares])
-        twin = op.clone({value: self.made[value].get(None, value) for value in op.inputs()})
-        twin.map_operands(lambda _: next(operands))
         stays = axis is None or op.partition or isinstance(op, Mma | ir.AllocTmem | ir.Rearrangement)
         b = self.b.in_partition(None)
         if axis is None:
@@ -178,24 +151,3 @@ class _Cutter:
             results = add_slice(b, twin, axis, len(_TEAMS), lambda side: b.constant(half * side, ir.I32))
         b.ops[-1].partition = op.partition if stays else _TEAMS[half]
         return results
-
-    def control(self, op: ir.Control) -> None:
-        wanted = (self.halves.of_value.get(result, ()) for result in op.results)
-        passed = [(i - len(op.results), piece) for i, axes in enumerate(wanted) for piece in _pieces(axes)]
-        fields: dict[str, Any] = {}
-        for name, held in ((name, getattr(op, name)) for name in op.operand_fields):
-            fields[name] = tuple(self.made[held[i]][p] for i, p in passed) if name == "inits" else self.made[held][None]
-        for name, region in zip(op.region_fields, op.regions, strict=True):
-            fields[name] = new = Block()
-            index: list[tuple[int, _Piece]] = [(0, None)] if isinstance(op, ir.For) else []
-            for arg, piece in ((region.args[i], piece) for i, piece in index + passed if region.args):
-                shape = sliced(arg.shape, piece[0] if piece else None, len(_TEAMS))
-                new.args.append(Value(ir.Tile(shape, arg.dtype), name=arg.name))
-                self.made[arg][piece] = new.args[-1]
-            with self.b.inside(new):
-                self.run(region)
-            new.yields = [
-                self.made[region.yields[i]][piece] for i, piece in ([(0, None)] if name == "test" else passed)
-            ]
-        for (i, piece), result in zip(passed, self.b.add(op.changed(**fields)).results, strict=True):
-            self.made[op.results[i]][piece], result.name = result, op.results[i].name
