@@ -67,8 +67,9 @@ def infer_boxes(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks
             remarks.missed(access.location, "TMA copy", str(refusal))
             return False
 
-    operands, ragged = _operands(kernel, uses, target), {}
-    for access in _candidates(kernel, uses, target):
+    dots = [dot for dot in kernel.find(ir.Dot) if is_large(dot, target) and uses.loop_depth(dot)]
+    operands, ragged = _operands(dots), {}
+    for access in _candidates(kernel, dots, operands, uses, target):
         try:
             box = finder.box(access)
         except NotAffine as refusal:
@@ -103,22 +104,19 @@ def _reads_zeros(load: ir.Load) -> bool:
     return load.other is None and load.effects == ir.Effect.READS
 
 
-def _large_dots(kernel: Kernel, uses: Uses, target: Target) -> list[ir.Dot]:
-    return [dot for dot in kernel.find(ir.Dot) if is_large(dot, target) and uses.loop_depth(dot)]
-
-
-def _operands(kernel: Kernel, uses: Uses, target: Target) -> set[ir.Op | None]:
-    """The ops whose results those dots take as they are, or transposed."""
+def _operands(dots: list[ir.Dot]) -> set[ir.Op | None]:
+    """The ops whose results these take as they are, or transposed."""
     operands = set()
-    for value in (value for dot in _large_dots(kernel, uses, target) for value in (dot.a, dot.b)):
+    for value in (value for dot in dots for value in (dot.a, dot.b)):
         while isinstance(value.op, ir.Permute):
             value = value.op.source
         operands.add(value.op)
     return operands
 
 
-def _candidates(kernel: Kernel, uses: Uses, target: Target) -> list[ir.Access]:
-    dots, operands = _large_dots(kernel, uses, target), _operands(kernel, uses, target)
+def _candidates(
+    kernel: Kernel, dots: list[ir.Dot], operands: set[ir.Op | None], uses: Uses, target: Target
+) -> list[ir.Access]:
     busy = {loop for dot in dots for loop in uses.enclosing(dot) if dot in loop.regions[-1].ops}
 
     def is_wanted(op: ir.Access) -> bool:
