@@ -20,10 +20,9 @@ from headrace.ir import Builder, Dot, Kernel, Remarks, Value
 from headrace.optimize.dots.accumulations import free_accumulations
 from headrace.optimize.dots.operands import is_loaded, is_read_in_place
 from headrace.optimize.dots.transposing import carry_as_multiplied, transpose_accumulation, transposed
-from headrace.optimize.dots.units import unit_for, warp_mma_type
+from headrace.optimize.dots.units import WARP_ROWS, unit_for, warp_mma_type
 from headrace.targets import Target
 
-_WARP_ROWS = 16  # of the left operand, in one instruction
 _RUN_BYTES = 32  # with these to each lane, the lanes of two rows reach all the banks
 
 
@@ -49,7 +48,7 @@ class _Judge:
 
     def reason(self, dot: Dot) -> str | None:
         """Why this dot is better swapped, if it is."""
-        has_rows_for_all = dot.b.shape[1] >= _WARP_ROWS * self.warps
+        has_rows_for_all = dot.b.shape[1] >= WARP_ROWS * self.warps
         if dot.unit or dot.scales or not (has_rows_for_all and is_loaded(dot.a) and self.is_renewed(dot)):
             return None
         if self.depth_run(dot):
@@ -77,7 +76,7 @@ class _Judge:
         operands are in registers: which depths a lane holds is then free, as long as they agree."""
         (rows, depth), dtype = dot.a.shape, warp_mma_type(dot, self.target)
         is_unpacked = dtype is not None and dtype.bits == 16 and (dot.a.dtype.is_fp8 or not is_loaded(dot.b))
-        most_rows = _WARP_ROWS if self.could_use_wgmma(dot) else self.target.tuning.streamed_rows
+        most_rows = WARP_ROWS if self.could_use_wgmma(dot) else self.target.tuning.streamed_rows
         if not is_unpacked or rows > most_rows or depth < 32:
             return None
         return min(depth // 4, _RUN_BYTES // dot.a.dtype.itemsize)

@@ -10,6 +10,8 @@ from headrace.analysis.pressure import Live, Pressure, wgmma_registers, widest_w
 from headrace.ir import Builder, Dot, Kernel, Op, Remarks, Value
 from headrace.targets import WARPGROUP, Target
 
+WARP_ROWS = 16  # of a left operand and of a result, for each warp of one instruction
+
 
 def choose_warps(kernel: Kernel, warps: int, target: Target, remarks: Remarks) -> None:
     """Keep the warps that were asked for, unless the accumulators would not fit in their registers."""

@@ -18,13 +18,12 @@ from headrace.analysis.hazards import Hazard, Hazards, is_access
 from headrace.analysis.shares import Shares
 from headrace.ir import Block, Builder, Dot, Effect, Kernel, Op, Remarks, Value
 from headrace.ir.plan import Disjoint
-from headrace.optimize.dots.units import unit_for
+from headrace.optimize.dots.units import WARP_ROWS, unit_for
 from headrace.optimize.grid.clusters import one_share
 from headrace.optimize.grid.order import PLACEMENT
 from headrace.targets import WARPGROUP, Target
 
 _PARTS = 2
-_WARP_ROWS = 16  # of a dot's result
 
 
 def split_tiles(kernel: Kernel, target: Target, warps: int, guards: Guards, remarks: Remarks) -> bool:
@@ -58,7 +57,7 @@ def _is_large(dot: Dot, warps: int, target: Target) -> bool:
     """Whether half of it is still worth a CTA. With few columns it is the loads that are shared out."""
     if len(dot.result.shape) > 2 or dot.scales or unit_for(dot, target, warps) == "fma":
         return False
-    is_thin = dot.result.shape[1] <= target.tuning.streamed_rows and dot.result.shape[0] >= _PARTS * _WARP_ROWS * warps
+    is_thin = dot.result.shape[1] <= target.tuning.streamed_rows and dot.result.shape[0] >= _PARTS * WARP_ROWS * warps
     return is_thin or prod(dot.result.shape) >= target.tuning.smallest_split_product
 
 

@@ -17,6 +17,7 @@ from headrace.ir import Dot, Kernel, Remarks, Value
 from headrace.layout import Layout, bits_of, log2
 from headrace.layout.banks import read_cost
 from headrace.optimize.dots.accumulations import free_accumulations
+from headrace.optimize.dots.units import WARP_ROWS
 from headrace.optimize.layouts.dots import dot_layouts
 from headrace.optimize.layouts.homes import needs
 from headrace.targets import Target
@@ -55,7 +56,7 @@ def order_rows(kernel: Kernel, target: Target, warps: int, remarks: Remarks) -> 
 
 def _may_reorder(dot: Dot, warps: int) -> bool:
     is_warps_own = dot.unit == "wgmma" or dot.depth_run is not None
-    return is_warps_own and dot.a.is_tile and dot.a.shape[0] >= 16 * warps
+    return is_warps_own and dot.a.is_tile and dot.a.shape[0] >= WARP_ROWS * warps
 
 
 def _cost(dot: Dot, order: tuple[int, ...], reads: list[_Read], target: Target, warps: int) -> float:
