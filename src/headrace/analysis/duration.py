@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 from math import prod
 
@@ -29,11 +30,11 @@ def loop_cycles(kernel: Kernel, target: Target) -> Expression | None:
 
 
 def crowded_or_brief(kernel: Kernel, waves: float, target: Target) -> Within:
-    """The guard that code for a small grid is not worth having: there are so many waves, or a program is soon over."""
-    crowded = at_least_waves(waves)
+    """The guard that code for a small grid is not worth having: there are more waves, or a program is soon over."""
+    crowded = replace(at_least_waves(waves), low=1)
     if (cycles := loop_cycles(kernel, target)) is None:
         return crowded
-    time_to_spare = "sub", "i64", ("constant", target.tuning.brief_program_cycles), cycles
+    time_to_spare = "sub", "i64", ("constant", target.tuning.brief_program_cycles + crowded.low), cycles
     return Within(("max", "i64", crowded.expression, time_to_spare), crowded.low, crowded.high)
 
 

@@ -15,11 +15,11 @@ from headrace.optimize.cleanup.dead import remove_dead_code
 from headrace.optimize.cleanup.orderings import relax_accumulations
 from headrace.optimize.cleanup.ranges import fold_comparisons, mark_natural_divisions
 from headrace.optimize.cleanup.simplify import hoist_divisions, simplify
+from headrace.optimize.counts.channels import limit_channels
 from headrace.optimize.counts.producer import weigh_producer
 from headrace.optimize.counts.stages import (
     deepen_pipelines,
     deepen_streams,
-    limit_channels,
     make_room_for_two,
     report_shallower,
 )

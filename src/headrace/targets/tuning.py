@@ -100,8 +100,9 @@ class Tuning:
     # Loops
     bytes_in_flight: int = 32768  # on a multiprocessor; with fewer, a pipeline of two stages gets a third
     streamed_rows: int = 32  # a product of no more is bound by memory
-    streamed_bytes: int = 196608  # in the ring of such a product, if it has a multiprocessor to itself
-    deepest_stream: int = 10  # stages; each lengthens the prologue
+    lone_ring_bytes: int = 196608  # what the rings of a CTA grow to, if it has a multiprocessor to itself
+    shared_ring_bytes: int = 163840  # the least that keeps the tensor cores fed, for several consumers together
+    deepest_ring: int = 10  # stages; each lengthens the prologue
     unrolled_trips: int = 64
     batched_trips: int = 8  # of a longer loop, whose loads would leave fewer than `bytes_in_flight` on their way
     unrolled_instructions: int = 4096  # before folding, which leaves about what the instruction cache holds
@@ -157,5 +158,4 @@ class Tuning:
     narrowest_pair: int = 128  # columns of such an MMA; never measured
     ping_pong_waves: float = 3  # from which two consumers alternate between programs
     ping_pong_accumulator_bytes: int = 65536  # the least that makes an epilogue worth hiding
-    ping_pong_ring_bytes: int = 163840  # the least that keeps the tensor cores fed
     ping_pong_arithmetic_share: float = 1 / 4  # of the dots' time; with more, one warpgroup cannot keep them busy

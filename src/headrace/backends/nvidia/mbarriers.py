@@ -26,16 +26,30 @@ def mbarrier_address(cx: Lowering, mbarriers: Value, slot: Value) -> Operand:
 
 @RULES.rule(ir.AllocMbarriers)
 def alloc_mbarriers(cx: Lowering, op: ir.AllocMbarriers) -> None:
-    b, region = (
-        cx.b,
-        Region(8 * op.slots, 8, "the mbarriers of a ring", op.location, mbarrier_ordered=op.mbarrier_ordered),
-    )
-    region.passes_tmem = op.passes_tmem
-    cx.views[op.result] = View(region, b.address(region), ir.buffer_of(op.result))
-    b.touch(region, Use.WRITE, MBARRIER)
-    for slot in range(op.slots):
-        text = f"mbarrier.init.shared::cta.b64 [$0+{8 * slot}], {op.arrivals};"
-        b.asm(text, [b.address(region)], when=b.compare("eq", U32, cx.thread, 0))
+    """A block's first ring is initialised together with all its others, in one branch of an elected lane.
+
+    ptxas then puts one fence before them all. Under a predicate it puts one before every second, which takes a kernel
+    with 16 mbarriers half a microsecond longer.
+    """
+    if op.result in cx.views:
+        return
+    b, block = cx.b, next(block for block in cx.kernel.body.blocks() if op in block.ops)
+    rings = [ring for ring in block.ops if isinstance(ring, ir.AllocMbarriers)]
+    for ring in rings:
+        region = Region(
+            8 * ring.slots, 8, "the mbarriers of a ring", ring.location, mbarrier_ordered=ring.mbarrier_ordered
+        )
+        region.passes_tmem = ring.passes_tmem
+        cx.views[ring.result] = View(region, b.address(region), ir.buffer_of(ring.result))
+        b.touch(region, Use.WRITE, MBARRIER)
+
+    def initialise() -> None:
+        for ring in rings:
+            for slot in range(ring.slots):
+                text = f"mbarrier.init.shared::cta.b64 [$0+{8 * slot}], {ring.arrivals};"
+                b.asm(text, [cx.views[ring.result].address])
+
+    b.branch(issuing_thread(cx), initialise, uniform=False)
 
 
 @RULES.rule(ir.ExpectTx)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from headrace import ir
+from headrace.backends.nvidia.roles import elected
 from headrace.ir import U32
 from headrace.lower.context import Lowering, Rules
 
@@ -39,10 +40,13 @@ def team(cx: Lowering, op: ir.Team) -> None:
             b.asm("barrier.cluster.arrive;\n\tbarrier.cluster.wait;")
         b.asm("ret;")
 
+    def prefetch_maps() -> None:
+        for index in range(len(ir.host_tensor_maps(cx.kernel))):
+            b.asm("prefetch.tensormap [$0];", [b.special("tensor_map", index, 64)])
+
     if not op.first_warp:
-        for index in range(len(ir.host_tensor_maps(cx.kernel))):  # while mbarriers are initialised
-            address = b.special("tensor_map", index, 64)
-            b.asm("prefetch.tensormap [$0];", [address], when=b.compare("eq", U32, cx.thread, cx.target.lanes))
+        if ir.host_tensor_maps(cx.kernel):  # the second warp does that while the first initialises the mbarriers
+            b.branch(b.and_(elected(cx), b.compare("eq", U32, cx.warp, 1), 1), prefetch_maps, uniform=False)
         # Every team sees the mbarriers initialised. Only a `.relaxed` arrival would need a fence.mbarrier_init.
         b.emit("cluster_barrier" if op.paired else "barrier")
     b.branch(b.compare("lt", U32, b.sub(cx.warp, op.first_warp), op.next_warp - op.first_warp), group, final=True)

@@ -51,7 +51,7 @@ def choose_ping_pong(
     shared = replace(footprint, stored=_CONSUMERS * staging_bytes, overrides=True)
     depths = range(_CONSUMERS * stages_of(loop), 0, -1)
     depth = next((depth for depth in depths if target.ctas_that_fit(shared.total(depth))), 0)
-    is_deep_enough = depth and shared.rings(depth) >= tuning.ping_pong_ring_bytes
+    is_deep_enough = depth and shared.rings(depth) >= tuning.shared_ring_bytes
     if not is_deep_enough or not guards.assume(at_least_waves(tuning.ping_pong_waves)):
         return
     loop.num_stages = depth
