@@ -14,7 +14,7 @@ from headrace.analysis.depth import slots_with_fewer_stages
 from headrace.compiler.job import Job
 from headrace.ir import Kernel, Limits, OutOfResources
 from headrace.lower.memory.allocate import OutOfSharedMemory
-from headrace.optimize import report_shallower
+from headrace.optimize import ROLLED_OPERAND, report_shallower
 from headrace.pipeline import nvidia
 from headrace.thread import Region
 
@@ -90,6 +90,8 @@ def _would_fit(error: OutOfSharedMemory, limits: Limits) -> bool:
         alloc = region.allocation
         if alloc is None:
             return min(region.size, limits.exchange_bytes)
+        if alloc.purpose == ROLLED_OPERAND:  # there are two
+            return min(region.size, limits.exchange_bytes // 2)
         if alloc.purpose == nvidia.STAGING:
             return min(region.size, limits.staging_bytes or region.size)
         if alloc.stages <= limits.stages:

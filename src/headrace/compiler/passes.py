@@ -100,6 +100,7 @@ PASSES = (
     Pass("rings", nvidia.wait_for_mmas, BUFFERED, when=c.uses_tmem),
     Pass("rings", explicit.supply_tensor_maps, TEAMS, BUFFERED, then=remove_dead_code, kernels="explicit"),
     Pass("expand", pipeline.expand_loops, BUFFERED, EXPANDED, then=simplify),
+    Pass("layouts", optimize.roll_large_dots, UNITS | EXPANDED),
     Pass("layouts", optimize.widen_to_sectors, EXPANDED, when=c.has_wide_accesses),
     Pass("layouts", optimize.order_rows, UNITS | EXPANDED, when=c.sums_in_registers, switch="swap_operands"),
     Pass("layouts", optimize.assign_layouts, UNITS | BUFFERED | EXPANDED, LAID_OUT, kernels="all"),

@@ -29,6 +29,7 @@ from headrace.optimize.dots.matrix_cores import choose_matrix_cores
 from headrace.optimize.dots.narrowing import narrow_dequantisation
 from headrace.optimize.dots.parking import park_operands
 from headrace.optimize.dots.restarts import restart_accumulators
+from headrace.optimize.dots.rolling import ROLLED_OPERAND, roll_large_dots
 from headrace.optimize.dots.scaled import place_scaled_dots
 from headrace.optimize.dots.swapping import swap_operands
 from headrace.optimize.dots.tensor_cores import choose_tcgen05_dots

@@ -151,7 +151,9 @@ def ring_layouts(
             yield from (wish for wish in wanted if any(isinstance(at, _MADE_TO_FIT) for at in _origins(wish[0], uses)))
         if isinstance(op, Dot):
             yield from scale_layouts(op, of_dot(op))
-        elif isinstance(op, ir.WriteShared) and (buffer := ir.buffer_of(op.view)).swizzle.mixing is not None:
+        elif isinstance(op, ir.WriteShared) and isinstance(op.view.op, ir.Slot):
+            if (buffer := ir.buffer_of(op.view)).swizzle.mixing is None:
+                continue
             across, itemsize = buffer.swizzle.order[0], buffer.dtype.itemsize
             for load in _origins(op.value, uses):
                 if not isinstance(load, ir.Load) or not load.vector or load.vector.axis == across:
