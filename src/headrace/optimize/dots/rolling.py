@@ -19,6 +19,7 @@ from headrace.layout import Swizzle
 from headrace.targets import WIDEST_ACCESS, Target
 
 ROLLED_OPERAND = "an operand of a dot on multiply-adds"
+_WORD = 4  # bytes
 
 
 def roll_large_dots(kernel: Kernel, target: Target, warps: int, remarks: Remarks) -> None:
@@ -30,10 +31,11 @@ def roll_large_dots(kernel: Kernel, target: Target, warps: int, remarks: Remarks
     def rule(b: Builder, op: Op) -> Sequence[Value] | None:
         if not isinstance(op, Dot) or sizes.get(op, 0) <= tuning.rolled_multiply_adds:
             return None
-        depth, itemsize = op.a.shape[-1], op.a.dtype.itemsize
+        depth, itemsize = op.a.shape[-1], _before_widening(op)[0].dtype.itemsize
         both = (prod(op.a.shape) + prod(op.b.shape)) * itemsize
         portion = min(depth, _power_of_two_within(depth * kernel.launch.limits.exchange_bytes // both))
-        step = min(WIDEST_ACCESS // itemsize, _power_of_two_within(portion * tuning.rolled_multiply_adds // sizes[op]))
+        step = _power_of_two_within(portion * tuning.rolled_multiply_adds // sizes[op])
+        step = min(max(step, _WORD // itemsize), WIDEST_ACCESS // itemsize)
         if step >= portion:
             return None
         how = f"a loop does {step} of its {depth} steps at a time, since a thread has {sizes[op]} multiply-adds"
@@ -47,12 +49,19 @@ def _power_of_two_within(most: int) -> int:
     return 1 << max(most.bit_length() - 1, 0)
 
 
+def _before_widening(dot: Dot) -> list[Value]:
+    """The operands, in a narrower type if both were cast from it."""
+    sources = [value.op.source for value in (dot.a, dot.b) if isinstance(value.op, ir.Cast)]
+    narrower = len(sources) == 2 and sources[0].dtype is sources[1].dtype and 8 <= sources[0].dtype.bits < 32
+    return sources if narrower else [dot.a, dot.b]
+
+
 def _in_loops(b: Builder, dot: Dot, portion: int, step: int) -> Value:
     """Both operands are handled with the depth as their last axis, and are stored one step after the other."""
-    rank, itemsize = len(dot.a.shape), dot.a.dtype.itemsize
-    *batch, outer, depth = range(rank)
-    turned = (*batch, depth, outer)
-    tiles = dot.a, b(ir.Permute(dot.b, turned))
+    left, right = _before_widening(dot)
+    *batch, outer, depth = range(len(left.shape))
+    turned, itemsize = (*batch, depth, outer), left.dtype.itemsize
+    tiles = left, b(ir.Permute(right, turned))
     swizzles = (
         Swizzle((depth, outer, *batch), step * itemsize, mixing=()),
         Swizzle((outer, *batch, depth), dot.b.shape[-1] * itemsize, mixing=()),
@@ -67,7 +76,7 @@ def _in_loops(b: Builder, dot: Dot, portion: int, step: int) -> Value:
             b.add(ir.WriteShared(buffer, tile, part))
         index, partial = Value(ir.Tile((), ir.I32)), Value(acc.type)
         with b.inside(Block([index, partial])) as body:
-            left, right = (_read_step(b, buffer, index, step) for buffer in buffers)
+            left, right = (b.cast(_read_step(b, buffer, index, step), dot.a.dtype) for buffer in buffers)
             body.yields = [b(dot.changed(a=left, b=b(ir.Permute(right, turned)), acc=partial, accumulate=None))]
         start, stop, stride = (b.constant(bound, ir.I32) for bound in (0, portion // step, 1))
         acc = b(ir.For(start, stop, stride, (acc,), body, num_stages=1, entered=True))

@@ -146,7 +146,7 @@ def ring_layouts(
     within each thread.
     """
     for op in ops:
-        if isinstance(op, Dot) and (op.fragment or op.depth_run):
+        if isinstance(op, Dot) and (op.fragment or op.depth_run or _is_rolled(op, uses)):
             wanted = (op.a, of_dot(op).a), (op.b, of_dot(op).b)
             yield from (wish for wish in wanted if any(isinstance(at, _MADE_TO_FIT) for at in _origins(wish[0], uses)))
         if isinstance(op, Dot):
@@ -160,6 +160,11 @@ def ring_layouts(
                     continue
                 if layout := turning(buffer.shape, itemsize, load.vector.axis, load.vector.width, across, lanes, warps):
                     yield op.value, layout
+
+
+def _is_rolled(dot: Dot, uses: Uses) -> bool:
+    reads = (op for op in _origins(dot.a, uses) if isinstance(op, ir.ReadShared))
+    return dot.unit == "fma" and any(isinstance(read.view.op, ir.View) for read in reads)
 
 
 def _origins(value: Value, uses: Uses) -> Iterator[Op]:
