@@ -27,21 +27,31 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 
 from fuzzing.shrinking import cut_down
 from fuzzing.workers import Job, attempt_apart, outcomes
-from kernel_generator import FEATURES, write_formulas, write_grid, write_script, write_sequences
+from kernel_generator import (
+    FEATURES,
+    rarities_of,
+    write_formulas,
+    write_grid,
+    write_rarity,
+    write_script,
+    write_sequences,
+)
 
 ROOT = Path(__file__).parents[1]
-KINDS = {"loops": 4, "grids": 4, "formulas": 2, "sequences": 1}  # with the share of each
+SHARES = {"loops": 40, "grids": 40, "formulas": 20, "sequences": 10}  # that of the rarities depends on the chip
+KINDS = [*SHARES, "rarities"]
+WRITERS = {"grids": write_grid, "formulas": write_formulas, "sequences": write_sequences, "rarities": write_rarity}
 VERIFIED = 4  # one kernel in so many has its IR verified after every pass, which takes as long as compiling it
 
 
 def job_for(seed: int, args: argparse.Namespace) -> Job:
     rng, target = Random(seed), args.target[seed % len(args.target)]
-    (kind,) = rng.choices(args.kinds, [KINDS[kind] for kind in args.kinds])
+    shares = SHARES | {"rarities": sum(rarities_of(target).values())}
+    (kind,) = rng.choices(args.kinds, [shares[kind] for kind in args.kinds])
     if kind == "loops":
         script = write_script(rng, target, args.features, args.small)
     else:
-        write = {"grids": write_grid, "formulas": write_formulas, "sequences": write_sequences}[kind]
-        script = write(rng, target, args.small)
+        script = WRITERS[kind](rng, target, args.small)
     return Job(seed, script, verify=rng.randrange(VERIFIED) == 0)
 
 
@@ -69,7 +79,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="the number of the first")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes")
     parser.add_argument("--target", nargs="+", default=["sm_90", "sm_90", "sm_80"], help="gpu, or chips to take turns")
-    parser.add_argument("--kinds", nargs="+", default=list(KINDS), choices=KINDS, help="of kernel")
+    parser.add_argument("--kinds", nargs="+", default=KINDS, choices=KINDS, help="of kernel")
     parser.add_argument("--features", nargs="+", default=[], choices=[*FEATURES, "tall"], help="for every loop to use")
     parser.add_argument("--small", action="store_true", help="fewer statements and trips")
     parser.add_argument("--whole", action="store_true", help="do not cut failing kernels down")

@@ -18,6 +18,8 @@ from .control import Control
 from .formulas import HELPERS, Formulas
 from .grids import Grids, Rows
 from .observers import Observers
+from .rarities import rarities_of
+from .scaled import Scaled
 from .sequences import Sequences
 from .statements import Statements
 from .streams import Streams
@@ -25,7 +27,6 @@ from .tiles import Tiles
 from .weights import Weights
 from .writer import FEATURES
 
-_HALF_OF_SHARED_MEMORY = 112 * 1024
 _WITH_TMEM = ("sm_10", "sm_11")
 _SCRIPT = """\
 import headrace as triton
@@ -111,7 +112,10 @@ def write_script(rng, engine, features=(), small=False):
 
 def write_grid(rng, engine, small=False):
     """A grid of products or, now and then, of very long rows: see grids.py."""
-    kernel = rng.choices((Grids, Weights, Rows), (4, 2, 1))[0](rng, (), small)
+    return _grid(rng.choices((Grids, Weights, Scaled, Rows), (6, 4, 2, 2))[0](rng, (), small), engine)
+
+
+def _grid(kernel, engine):
     kernel.ptx = not engine.startswith("gfx")
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 2, 4, 4, 5)}
@@ -125,15 +129,18 @@ def write_grid(rng, engine, small=False):
     if kernel.one_in(8):
         options["pooled"] = True
     if kernel.one_in(3):
-        options["seed"] = rng.randint(1, 99)
-    if kernel.ptx and isinstance(kernel, Grids) and kernel.warps == 4 and not kernel.waits and kernel.one_in(3):
-        options |= _crowding_options(kernel)
+        options["seed"] = kernel.rng.randint(1, 99)
+    if kernel.ptx and type(kernel) in (Grids, Weights) and kernel.warps == 4 and not kernel.waits and kernel.one_in(3):
+        options |= kernel.crowding_options()
     return _script(kernel, body, engine, options)
 
 
 def write_sequences(rng, engine, small=False):
     """A grid over sequences whose places and lengths are loaded: see sequences.py."""
-    kernel = Sequences(rng, (), small)
+    return _sequences(Sequences(rng, (), small), engine)
+
+
+def _sequences(kernel, engine):
     kernel.ptx = not engine.startswith("gfx")
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 2, 1, 4)}
@@ -142,16 +149,15 @@ def write_sequences(rng, engine, small=False):
     if not kernel.one_in(4):
         options["multiprocessors"] = kernel.pick(2, 1, 3)
     if kernel.one_in(3):
-        options["seed"] = rng.randint(1, 99)
+        options["seed"] = kernel.rng.randint(1, 99)
     return _script(kernel, body, engine, options)
 
 
-def _crowding_options(kernel):
-    """A large grid, and just too many stages for two CTAs to share a multiprocessor of Hopper's."""
-    stages = _HALF_OF_SHARED_MEMORY // ((kernel.m + kernel.n) * kernel.k * kernel.operands.itemsize) + 1
-    return (
-        {"num_stages": stages, "multiprocessors": 1, "alternate": False, "choose_counts": True} if stages <= 8 else {}
-    )
+def write_rarity(rng, engine, small=False):
+    """A kernel for an optimisation of this chip's that the other kinds seldom reach: see rarities.py."""
+    shares = rarities_of(engine)
+    kernel = rng.choices(list(shares), list(shares.values()))[0](rng, (), small)
+    return (_sequences if isinstance(kernel, Sequences) else _grid)(kernel, engine)
 
 
 def write_formulas(rng, engine, small=False):
@@ -167,6 +173,7 @@ def write_formulas(rng, engine, small=False):
 
 
 def _script(kernel, body, engine, options):
+    options = {name: value for name, value in (options | kernel.wanted_options()).items() if value is not None}
     return _SCRIPT.format(
         helpers=HELPERS * ("compose" in body),
         parameters=", ".join(kernel.arguments),

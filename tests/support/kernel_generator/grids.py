@@ -8,14 +8,25 @@ from contextlib import contextmanager
 from differential import Described, Matrix
 
 from .observers import Observers
-from .writer import BF16, E4M3, F16, F32, I8, I32, SMALL, Scope, Type
+from .writer import BF16, E4M3, F16, F32, F64, I8, I32, SMALL, Scope, Type
 
 E2M1_PAIRS = Type("uint8", "tl.uint8", 1, 255)
+_HALF_OF_SHARED_MEMORY = 112 * 1024
 
 
 class Grids(Observers):
+    precision = ""  # the last argument of each dot
+    may_describe = True  # whether its tiles may be loaded by descriptors, which need them whole in shared memory
+
+    def is_plain(self):
+        """Whether it is to be a product with nothing about it that stops an optimisation."""
+        return self.one_in(3)
+
+    def is_causal(self):
+        return self.one_in(3) and not self.plain
+
     def body(self):
-        self.plain = self.one_in(3)  # a product with nothing about it that stops an optimisation
+        self.plain = self.is_plain()
         self.choose_sizes()
         self.before_all()
         with self.tiles_of_the_output():
@@ -28,7 +39,7 @@ class Grids(Observers):
         self.after_all()
         return self.close()
 
-    def choose_sizes(self):
+    def choose_tile(self):
         self.warps, self.m, self.n = self.among(
             (8, (4, 64, 64)),
             (3, (4, 64, 32)),
@@ -40,32 +51,46 @@ class Grids(Observers):
         )
         if self.plain:
             self.warps, self.m, self.n = self.pick((4, 64, 64), (4, 128, 128), (4, 64, 128), (8, 128, 64))
-        self.operands = self.among((8, F16), (2, BF16), (1, I8), (4, E4M3), (2, E2M1_PAIRS))
-        self.scaled = self.operands is E2M1_PAIRS or (self.operands is E4M3 and self.one_in(2))
-        self.shuffled = self.scaled and self.one_in(2)
-        self.sums, self.k = I32 if self.operands is I8 else F32, self.pick(64, 64, 32, 128)
-        if self.scaled:
-            self.warps, self.m, self.n, self.k = 4, 128, 128 if self.shuffled else self.pick(64, 128), 128
+        self.operands, self.k = self.among((8, F16), (2, BF16), (1, I8), (2, E4M3)), self.pick(64, 64, 32, 128)
+
+    def choose_counts(self):
         many = self.m * self.n <= 16384
         self.tiles = (self.pick(2, 3, 4, 5), self.pick(1, 2, 2)) if many else (self.pick(1, 2), 1)
         self.trips = self.pick(3, 1, 2, 3, 4, 5) if many and not self.plain else self.pick(3, 4)
-        self.ragged = self.one_in(2)
-        lacking = (self.pick(0, 16, 8, 0 if self.plain else 3) * self.ragged for _ in range(3))
+
+    def choose_order(self):
+        loops = not self.plain
+        return self.among((5, "grid"), (2, "flat"), (3 * loops, "own loop"), (2 * loops, "repeating loop"))
+
+    def lack(self, axis):
+        """How far a ragged matrix falls short of whole tiles."""
+        return self.pick(0, 16, 8, 0 if self.plain else 3)
+
+    def choose_sizes(self):
+        self.choose_tile()
+        self.choose_counts()
+        self.sums, self.ragged = {I8: I32, F64: F64}.get(self.operands, F32), self.one_in(2)
+        lacking = (self.lack(axis) * self.ragged for axis in range(3))
         whole = self.tiles[0] * self.m, self.tiles[1] * self.n, self.trips * self.k
         self.sizes = M, N, K = [size - lack for size, lack in zip(whole, lacking, strict=True)]
         self.M, self.N, self.K = map(self.number, (M, N, K))
-        loops = not self.plain
-        self.order = self.among((5, "grid"), (2, "flat"), (3 * loops, "own loop"), (2 * loops, "repeating loop"))
+        self.order = self.choose_order()
         count = self.tiles[0] * self.tiles[1]
         self.grid = {"grid": self.tiles, "flat": (count,)}.get(self.order, (self.pick(1, 2, 3),))
         self.programs = count if self.order in ("grid", "flat") else self.grid[0]
         self.emit("pid = tl.program_id(0)" + " + tl.program_id(1) * tl.num_programs(0)" * (len(self.grid) > 1))
 
+    def crowding_options(self):
+        """A large grid, and just too many stages for two CTAs to share a multiprocessor of Hopper's."""
+        stages = _HALF_OF_SHARED_MEMORY // ((self.m + self.n) * self.k * self.operands.itemsize) + 1
+        options = {"num_stages": stages, "multiprocessors": 1, "alternate": False, "choose_counts": True}
+        return options if stages <= 8 else {}
+
     @contextmanager
     def tiles_of_the_output(self):
         """The code inside has the numbers of a `row` and a `column` of tiles."""
         self.emit(f"high, wide = tl.cdiv({self.M}, {self.m}), tl.cdiv({self.N}, {self.n})")
-        self.descriptors = self.one_in(2 if "loop" in self.order else 4)
+        self.descriptors = self.one_in(2 if "loop" in self.order else 4) and self.may_describe
         if self.order == "grid":
             self.emit("row, column = tl.program_id(0), tl.program_id(1)")
             yield
@@ -107,12 +132,15 @@ class Grids(Observers):
         with self.before(self.loops[0] if self.loops else None):
             return self.let("d", f"tl.make_tensor_descriptor({base}, {fields})"), None
 
-    def operand(self, outer, number, side, size, text, transposed):
-        """A function that loads a tile of `side` by the depth, or its transpose."""
-        K, flip = self.sizes[2], slice(None, None, -1 if transposed else 1)
-        base, stride = self.matrix(self.operands, *(size, K)[flip], (side, self.k)[flip])
+    def operand(self, outer, number, side, size, text, transposed, type=None):
+        """A function that loads a tile of `side` by the depth, or its transpose. Pairs are packed along the depth."""
+        type, flip = type or self.operands, slice(None, None, -1 if transposed else 1)
+        packed = type is E2M1_PAIRS
+        depth, halved = self.k >> packed, " // 2" * packed
+        depths = f"tl.arange(0, {depth})" if packed else "depths"
+        base, stride = self.matrix(type, *(size, self.sizes[2] >> packed)[flip], (side, depth)[flip])
         if stride is None:
-            return lambda k: f"{base}.load([{', '.join([f'{number} * {side}', k][flip])}])"
+            return lambda k: f"{base}.load([{', '.join([f'{number} * {side}', k + halved][flip])}])"
         wraps = self.one_in(3) and not (self.plain and self.ragged)
         index = f"({outer} % {text})" if wraps else outer
         if wraps and not transposed and self.one_in(2):  # untrue of a ragged tile, but harmless on a row's number
@@ -120,9 +148,9 @@ class Grids(Observers):
         along, across = ("[:, None]", "[None, :]")[flip]
 
         def load(k):
-            k = f"tl.multiple_of({k}, {self.k})" if self.one_in(4) and not k.isdigit() else k
-            steps = [f"{index}{along}", f"({k} + depths){across}"][flip]
-            tests = [f"({k} + depths < {self.K}){across}", *[f"({outer} < {text}){along}"] * (not wraps)]
+            k = f"tl.multiple_of({k}{halved}, {depth})" if self.one_in(4) and not k.isdigit() else k + halved
+            steps = [f"{index}{along}", f"({k} + {depths}){across}"][flip]
+            tests = [f"({k} + {depths} < {self.K}{halved}){across}", *[f"({outer} < {text}){along}"] * (not wraps)]
             return (
                 f"tl.load({base} + {steps[0]} * {stride} + {steps[1]}{f', {chr(38).join(tests)}, 0.0' * self.ragged})"
             )
@@ -134,42 +162,28 @@ class Grids(Observers):
         left = self.operand("rows", "row", self.m, M, self.M, False)
         by_rows = self.operands.itemsize == 1 or self.one_in(2)
         right = self.operand("columns", "column", self.n, N, self.N, not by_rows)
-        causal = self.one_in(3) and not (self.scaled or self.plain)
+        causal = self.is_causal()
 
         def step(k):
             a, b = self.let("a", left(k)), self.let("b", right(k) + ".T" * by_rows)
-            options = ", out_dtype=tl.int32" * (self.operands is I8)
-            if self.scaled:
-                kind = "e2m1" if self.operands is E2M1_PAIRS else "e4m3"
-                x, y = self.scales(self.m, k), self.scales(self.n, k)
-                self.emit(f"acc = tl.dot_scaled({a}, {x}, {kind!r}, {b}, {y}, {kind!r}, acc)")
-            elif causal and self.one_in(2):
+            options = f", out_dtype={self.sums}" * (self.sums is not F32) + self.precision
+            if causal and self.one_in(2):
                 self.emit(
                     f"acc += tl.where(rows[:, None] >= {k} + tl.arange(0, {self.n}), tl.dot({a}, {b}{options}), 0)"
                 )
             else:
                 self.emit(f"acc = tl.dot({a}, {b}, acc{options})")
 
-        if self.one_in(6) and not self.plain:
+        stop = f"tl.minimum({self.K}, (row + 1) * {self.k})" if causal else self.K
+        self.along_the_depth(step, stop, unrolled=self.one_in(6) and not self.plain)
+
+    def along_the_depth(self, step, stop, unrolled):
+        if unrolled:
             for trip in range(self.trips):
                 step(str(trip * self.k))
             return
-        stop = f"tl.minimum({self.K}, (row + 1) * {self.k})" if causal else self.K
         with self.block(f"for k in tl.range(0, {stop}, {self.k}{', warp_specialize=True' * self.one_in(8)}):"):
             step("k")
-
-    def scales(self, side, k):
-        """Ones and twos; or twos and fours, to make e2m1's halves whole. Shuffled ones are in Blackwell's blocks."""
-        packed = self.operands is E2M1_PAIRS
-        count, low = self.k // 32 << packed, 127 + packed
-        width = self.pick(16, 128, 512) if self.shuffled else count
-        height = side * count // width
-        table = self.parameter(Matrix("uint8", self.trips * height, width, width, low=low, high=low + 1), "S")
-        rows = f"({k} // {self.k} * {height} + tl.arange(0, {height}))" if self.one_in(2) else f"tl.arange(0, {height})"
-        stored = f"tl.load({table} + {rows}[:, None] * {width} + tl.arange(0, {width}))"
-        if not self.shuffled:
-            return stored
-        return f"{stored}.reshape(1, {count // 4}, 32, 4, 4).trans(0, 3, 2, 1, 4).reshape({side}, {count})"
 
     def write(self, value):
         M, N, _ = self.sizes
@@ -202,8 +216,9 @@ class Rows(Observers):
 
     def decoding(self):
         self.programs, self.warps, self.grid = 2, self.pick(4, 8), (2,)
-        depth, width, trips = 512, 32, self.pick(1, 2, 3)
-        q, keys = (self.parameter(Matrix("float16", rows, depth, depth), "X") for rows in (33, trips * width))
+        depth, width, queries = self.pick((512, 32, 2), (512, 16, 2), (1024, 16, 1), (1024, 32, 1))
+        trips, type = self.pick(1, 2, 3), self.pick(F16, BF16)
+        q, keys = (self.parameter(Matrix(type.name, rows, depth, depth), "X") for rows in (33, trips * width))
         out = self.parameter(Matrix("float32", 32, width, width), "X")
         self.emit(f"pid, d, n = tl.program_id(0), tl.arange(0, {depth}), tl.arange(0, {width})")
         self.before_all()
@@ -211,7 +226,7 @@ class Rows(Observers):
         self.emit(f"q, r = tl.load({q} + rows * {depth} + d), tl.load({q} + (rows + 1) * {depth} + d)")
         with self.block(f"for i in range({self.number(trips)}):"):
             self.emit(f"k = tl.load({keys} + (i * {width} + n) * {depth} + d[:, None])")
-            self.emit("acc = tl.dot(q, k, acc) - tl.dot(r, k)")
+            self.emit("acc = tl.dot(q, k, acc)" + " - tl.dot(r, k)" * (queries > 1))
         self.emit(f"tl.store({out} + rows * {width} + n, {self.arithmetic('acc', F32)})")
         self.after_all()
         return self.close()

@@ -10,16 +10,21 @@ from .writer import BF16, E4M3, F16, I32, I64
 
 
 class Sequences(Observers):
-    def body(self):
+    def choose_tile(self):
         self.warps, self.m = self.pick((4, 64), (4, 64), (8, 128))
         self.n, self.d = self.pick(64, 32, 64, 128), self.pick(64, 32, 128)
+
+    def is_causal(self):
+        return self.one_in(2)
+
+    def body(self):
+        self.choose_tile()
         self.operands, self.index = self.among((6, F16), (2, BF16), (1, E4M3)), self.pick(I32, I32, I64)
         self.width, self.heads = self.d - self.pick(0, 0, 16), self.pick(1, 2)
         self.stride = self.heads * self.d + self.pick(0, 16)
         count = self.pick(2, 1, 3, 5)
-        self.lengths = [
-            self.pick(self.n + 5, 0, 1, self.n, self.m - 1, 2 * self.n, 3 * self.n - 17) for _ in range(count)
-        ]
+        lengths = self.n + 5, 0, 1, self.n, min(self.m, 160) - 1, 2 * self.n, 3 * self.n - 17
+        self.lengths = [self.pick(*lengths) for _ in range(count)]
         sizes = {"block": max(self.lengths) // self.m + 1, "head": self.heads, "sequence": count}
         order = self.pick(("block", "head", "sequence"), ("block", "sequence", "head"), ("sequence", "head", "block"))
         self.grid, self.programs = tuple(sizes[name] for name in order), sizes["block"] * self.heads * count
@@ -89,7 +94,7 @@ class Sequences(Observers):
         self.emit(f"q, acc = tl.load({', '.join(queries)}), tl.zeros(({self.m}, {self.d}), tl.float32)")
         matrix, tokens = self.pages() if self.one_in(2) else (lambda: self.end_to_end(self.operands), "first + columns")
         keys, values = matrix(), matrix()
-        stop = self.pick("length", f"tl.minimum(length, (block + 1) * {self.m})")
+        stop = f"tl.minimum(length, (block + 1) * {self.m})" if self.is_causal() else "length"
         by_tiles = self.one_in(3)
         with self.block(
             f"for n in range(tl.cdiv({stop}, {self.n})):" if by_tiles else f"for n in range(0, {stop}, {self.n}):"

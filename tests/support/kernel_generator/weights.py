@@ -15,7 +15,7 @@ class Weights(Grids):
         self.m, self.k = self.pick(16, 16, 32, 64, 64, 128), self.pick(64, 32, 128)
         self.quantised = not self.one_in(3)
         self.operands = self.pick(F16, BF16) if self.quantised else self.pick(F32, I8, E4M3, E4M3, BF16)
-        self.sums, self.scaled, self.ragged = I32 if self.operands is I8 else F32, False, self.one_in(2)
+        self.sums, self.ragged = I32 if self.operands is I8 else F32, self.one_in(2)
         self.tiles, self.trips = (self.pick(1, 2), self.pick(2, 1, 3)), self.pick(3, 1, 2, 5, 12 if self.m < 64 else 4)
         lacking = self.pick(0, 3, 8) * self.ragged
         self.sizes = self.tiles[0] * self.m - lacking, self.tiles[1] * self.n, self.trips * self.k

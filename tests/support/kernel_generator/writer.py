@@ -103,6 +103,10 @@ class Writer:
             self.pick(*(4, 6, 8, 12, 20)[: 3 if small else 5]),
         )
 
+    def wanted_options(self):
+        """Those that the kernel is written for. They replace any that are drawn, and None removes one."""
+        return {}
+
     def has(self, feature):
         return feature in self.features
 

@@ -1,0 +1,135 @@
+"""Kernels for the optimisations that ask for so much at once that other kernels seldom get them.
+
+Each class settles only what its optimisation needs. Types, masks, descriptors and the rest are drawn as ever.
+"""
+
+from .grids import Grids, Rows
+from .scaled import Scaled
+from .sequences import Sequences
+from .writer import BF16, E4M3, E5M2, F16, F32, F64, I8
+
+
+class _Plain(Grids):
+    def is_plain(self):
+        return not self.one_in(10)
+
+    def choose_operands(self):
+        self.operands, self.k = self.pick(F16, F16, BF16, E4M3, E5M2, I8), self.pick(64, 32, 128)
+
+
+class SmallGrid(_Plain):
+    """Large or thin tiles that leave most of the chip idle, and so are split."""
+
+    def choose_tile(self):
+        self.warps, self.m, self.n = self.pick(
+            (4, 128, 128), (8, 128, 128), (8, 128, 256), (8, 256, 64), (4, 64, 256), (4, 128, 32), (8, 256, 32)
+        )
+        self.choose_operands()
+
+    def choose_counts(self):
+        self.tiles, self.trips = (self.pick(1, 2, 3), self.pick(1, 2)), self.pick(3, 2, 5)
+
+    def wanted_options(self):
+        return {"eager": True, "multiprocessors": None, "choose_counts": None}
+
+
+class Crowded(_Plain):
+    """A stage is given up for a second resident CTA."""
+
+    def choose_tile(self):
+        self.warps, self.m, self.n = 4, self.pick(64, 128), self.pick(64, 128)
+        self.operands, self.k = self.pick((F16, 64), (F16, 128), (BF16, 64), (E4M3, 128), (I8, 128))
+
+    def wanted_options(self):
+        return {} if self.waits else self.crowding_options()
+
+
+class Triangular(_Plain):
+    """Short programs of unequal length, which go in rounds."""
+
+    def is_causal(self):
+        return True
+
+    def choose_counts(self):
+        self.tiles, self.trips = (self.pick(3, 4, 5, 7), self.pick(1, 2, 3)), self.pick(3, 4, 5)
+
+    def wanted_options(self):
+        return {"eager": None}
+
+
+class Exact(Grids):
+    """Dots on multiply-adds that are too large to be written out."""
+
+    precision = ", input_precision='ieee'"
+
+    def choose_tile(self):
+        self.operands = self.pick(F32, F32, F64)
+        self.warps, self.m, self.n, self.k = self.pick(
+            (4, 128, 64, 128), (4, 64, 64, 256), (2, 64, 64, 128), (1, 32, 32, 256), (2, 32, 64, 256)
+        )
+        self.may_describe = (self.m + self.n) * self.k * self.operands.itemsize <= 96 * 1024
+
+    def choose_counts(self):
+        self.tiles, self.trips = (self.pick(1, 2), self.pick(1, 2)), self.pick(1, 2, 3)
+
+
+class Paired(_Plain):
+    """Neighbouring programs have the same right operand, so two CTAs share their MMAs."""
+
+    def choose_tile(self):
+        self.warps, self.m, self.n = self.pick((4, 128, 64), (8, 128, 64), (4, 128, 128), (8, 128, 128), (8, 256, 64))
+        self.choose_operands()
+
+    def choose_counts(self):
+        self.tiles, self.trips = self.pick((2, 1), (2, 2), (4, 1), (6, 1), (2, 3)), self.pick(3, 4)
+
+    def choose_order(self):
+        return "flat" if self.tiles[1] == 1 and self.one_in(2) else "grid"
+
+    def lack(self, axis):
+        return self.pick(0, 16)
+
+    def wanted_options(self):
+        return {"eager": True}
+
+
+class ShuffledScales(Scaled):
+    """Scales that an MMA fetches for itself."""
+
+    shuffled = True
+
+    def is_plain(self):
+        return not self.one_in(4)
+
+    def choose_tile(self):
+        self.warps, self.m, self.n = self.pick(4, 4, 8), 128, 128
+        self.choose_formats()
+
+    def choose_counts(self):
+        self.tiles, self.trips = self.pick((1, 1), (2, 1), (3, 1), (1, 2)), self.pick(3, 4)
+
+
+class TallSequences(Sequences):
+    """Attention on so many rows that it is cut into halves."""
+
+    def choose_tile(self):
+        self.warps, self.m = self.pick(8, 8, 4), 256
+        self.n, self.d = self.pick((32, 32), (64, 32), (32, 64), (64, 64))
+
+    def wanted_options(self):
+        return {"specialize": None, "pooled": None, "num_stages": self.pick(3, 2, 4)}
+
+
+_SHARES = {
+    ("sm_10", "sm_11"): {Paired: 21, ShuffledScales: 20, TallSequences: 19},
+    ("sm_12",): {Scaled: 32},
+    ("gfx95",): {Scaled: 28, Sequences: 16},
+    ("gfx",): {Sequences: 16},
+    ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 3},
+    ("",): {Rows: 4, Exact: 3, SmallGrid: 4, Triangular: 2, Crowded: 1},
+}
+
+
+def rarities_of(engine):
+    """The classes for this chip, each with its share. All other kinds of kernel together have 110."""
+    return next(shares for families, shares in _SHARES.items() if engine.startswith(families))
