@@ -6,7 +6,7 @@ import pytest
 from differential import Matrix, Mismatch, compare, run_script
 from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
-from kernel_generator import scripts, write_formulas, write_grid, write_script, write_sequences
+from kernel_generator import scripts, write_formulas, write_grid, write_rarity, write_script, write_sequences
 
 import headrace as triton
 import headrace.language as tl
@@ -41,6 +41,24 @@ def test_so_do_grids_of_products_that_may_watch_their_launch(compiled, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_so_do_sequences_whose_lengths_are_loaded(compiled, seed):
     run_script(write_sequences(Random(seed), compiled, small=True))
+
+
+@pytest.mark.parametrize(
+    ("chip", "topics"),
+    [
+        ("sm_100", {"pairs of CTAs", "copied scales", "halves in ping-pong"}),
+        ("sm_120", {"block-scaled mma.sync"}),
+    ],
+)
+def test_kernels_that_are_written_for_rare_optimisations_get_them(chip, topics):
+    missing = set(topics)
+    for seed in range(20):
+        ran = run_script(write_rarity(Random(seed), chip, small=True))
+        missing -= {remark.topic for remark in ran.remarks if remark.outcome == "done"}
+        if not missing:
+            break
+
+    assert not missing
 
 
 def test_a_seed_names_one_kernel():

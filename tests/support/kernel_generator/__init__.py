@@ -157,14 +157,18 @@ def write_rarity(rng, engine, small=False):
     """A kernel for an optimisation of this chip's that the other kinds seldom reach: see rarities.py."""
     shares = rarities_of(engine)
     kernel = rng.choices(list(shares), list(shares.values()))[0](rng, (), small)
-    return (_sequences if isinstance(kernel, Sequences) else _grid)(kernel, engine)
+    finish = _formulas if isinstance(kernel, Formulas) else _sequences if isinstance(kernel, Sequences) else _grid
+    return finish(kernel, engine)
 
 
 def write_formulas(rng, engine, small=False):
     """A kernel of the other kind: see formulas.py and streams.py."""
-    kernel = rng.choice((Formulas, Streams))(rng, (), small)
+    return _formulas(rng.choice((Formulas, Streams))(rng, (), small), engine)
+
+
+def _formulas(kernel, engine):
     body = textwrap.indent("\n".join(kernel.body()), "    ")
-    options = {"num_warps": kernel.warps, "enable_fp_fusion": False, "assemble": not small and kernel.one_in(8)}
+    options = {"num_warps": kernel.warps, "enable_fp_fusion": False, "assemble": not kernel.small and kernel.one_in(8)}
     if kernel.one_in(8):
         options["num_ctas"] = 2
     if kernel.one_in(5):

@@ -216,7 +216,7 @@ class Rows(Observers):
 
     def decoding(self):
         self.programs, self.warps, self.grid = 2, self.pick(4, 8), (2,)
-        depth, width, queries = self.pick((512, 32, 2), (512, 16, 2), (1024, 16, 1), (1024, 32, 1))
+        depth, width, queries = self.pick((512, 32, 2), (512, 32, 2), (512, 16, 2), (1024, 32, 1))
         trips, type = self.pick(1, 2, 3), self.pick(F16, BF16)
         q, keys = (self.parameter(Matrix(type.name, rows, depth, depth), "X") for rows in (33, trips * width))
         out = self.parameter(Matrix("float32", 32, width, width), "X")

@@ -6,6 +6,7 @@ Each class settles only what its optimisation needs. Types, masks, descriptors a
 from .grids import Grids, Rows
 from .scaled import Scaled
 from .sequences import Sequences
+from .streams import Streams
 from .writer import BF16, E4M3, E5M2, F16, F32, F64, I8
 
 
@@ -120,13 +121,23 @@ class TallSequences(Sequences):
         return {"specialize": None, "pooled": None, "num_stages": self.pick(3, 2, 4)}
 
 
+class AlignedStreams(Streams):
+    """Rows that a thread can take a sector at a time."""
+
+    def choose_sizes(self):
+        super().choose_sizes()
+        self.side = 32 * self.warps * self.pick(16, 32)
+        self.length = self.side * self.pick(2, 1, 3) - self.pick(0, 32, 96)
+        self.stride, self.shift = self.length + self.pick(0, 32), 0
+
+
 _SHARES = {
-    ("sm_10", "sm_11"): {Paired: 21, ShuffledScales: 20, TallSequences: 19},
-    ("sm_12",): {Scaled: 32},
-    ("gfx95",): {Scaled: 28, Sequences: 16},
+    ("sm_10", "sm_11"): {Paired: 21, ShuffledScales: 20, TallSequences: 19, AlignedStreams: 6},
+    ("sm_12",): {Scaled: 34, AlignedStreams: 6},
+    ("gfx95",): {Scaled: 36, Sequences: 24},
     ("gfx",): {Sequences: 16},
     ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 3},
-    ("",): {Rows: 4, Exact: 3, SmallGrid: 4, Triangular: 2, Crowded: 1},
+    ("",): {Rows: 6, Exact: 3, SmallGrid: 4, Triangular: 2, Crowded: 1},
 }
 
 

@@ -9,12 +9,15 @@ from .writer import Scope
 
 
 class Streams(Formulas):
-    def body(self):
+    def choose_sizes(self):
         self.grid, self.programs, self.warps = (3,), 3, self.pick(1, 1, 2, 4)
         self.side = 32 * self.warps * self.pick(8, 16, 32)
         self.length = self.side * self.pick(2, 1, 3) - self.pick(3, 0, 1, 8, 16, self.side // 2 + 5, -1)
         self.rows = self.pick(1, self.programs)  # one row is shared out among the programs
         self.stride, self.shift = self.length + self.pick(0, 0, 1, 6), self.pick(0, 0, 1, 3, 8)
+
+    def body(self):
+        self.choose_sizes()
         self.emit("pid = tl.program_id(0)", "total = tl.zeros((), tl.int32)")
         with self.blocks() as start:
             self.indices(start)
