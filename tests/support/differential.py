@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import linecache
+import mmap
 import os
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass, field, replace
@@ -117,7 +118,7 @@ def compare(kernel, grid, engine, options, **arguments):
     inputs = {name: spec.storage(rng) for name, spec in arguments.items() if isinstance(spec, Matrix)}
 
     def outcome(engine):
-        memory = _placed(inputs, _to_gpu if engine == "gpu" else np.copy, pooled)
+        memory = _placed(inputs, _to_gpu if engine == "gpu" else _to_host, pooled)
         with knobs.runtime.scope(), mock.patch.dict(os.environ, environment), ExitStack() as changes:
             if engine != "gpu" and not assemble:  # it would take longer than all the rest
                 changes.enter_context(mock.patch.object(code, "lacks_assembler", lambda target: True))
@@ -173,6 +174,13 @@ def _placed(inputs, copy, pooled):
     pool, starts = copy(np.concatenate(pieces)), accumulate(map(len, pieces), initial=0)
     views = {name: pool[start:][: inputs[name].nbytes] for name, start in zip(inputs, starts, strict=False)}
     return {name: view.view(copy(inputs[name][:1]).dtype) for name, view in views.items()}
+
+
+def _to_host(flat):
+    """A copy that is as well aligned as a GPU's, so that the code which runs does not depend on the allocator."""
+    copy = np.frombuffer(mmap.mmap(-1, flat.nbytes), flat.dtype)
+    copy[:] = flat
+    return copy
 
 
 def _to_gpu(flat):
