@@ -1,6 +1,7 @@
 """Variants are few, and none is compiled that no launch runs."""
 
 import random
+from itertools import product
 
 import numpy as np
 import pytest
@@ -42,6 +43,31 @@ def test_many_shapes_compile_at_most_twice_for_each_specialisation(finished, ste
     ran = {launch(kernel, *shape) for shape in shapes}
 
     assert len(finished) == len(ran) <= 2 * len({tuple(size % 16 == 0 for size in shape) for shape in shapes})
+
+
+def linear(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr):
+    m, n, k = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * BN + tl.arange(0, BN), tl.arange(0, 64)
+    acc = tl.zeros((BM, BN), tl.float32)
+    for i in range(0, K, 64):
+        left = tl.load(a + m[:, None] * K + i + k, (m[:, None] < M) & (i + k < K), 0.0)
+        right = tl.load(b + n[:, None] * K + i + k, (n[:, None] < N) & (i + k < K), 0.0)
+        acc = tl.dot(left, right.T, acc)
+    tl.store(c + m[:, None] * N + n, acc, (m[:, None] < M) & (n < N))
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "warps", "most"), [(128, 256, 8, 2), (16, 64, 4, 2), (16, 128, 4, 3), (128, 128, 4, 4)]
+)
+def test_no_code_is_compiled_twice_for_grids_of_different_sizes(finished, rows, columns, warps, most):
+    kernel, arrays = triton.jit(linear), [np.empty(1 << 26, np.float16) for _ in range(3)]
+    shapes = list(product((16, 128, 512, 1024, 4096), (768, 4096, 6144, 11008), (768, 2048, 4096)))
+    random.Random(0).shuffle(shapes)
+    with recording.started(dry=True):
+        for m, n, k in shapes:
+            grid = triton.cdiv(m, rows), triton.cdiv(n, columns)
+            kernel[grid](*arrays, m, n, k, rows, columns, num_warps=warps, num_stages=4)
+
+    assert 1 < len(finished) == len({made.texts["ptx"] for made in finished}) <= most
 
 
 def test_round_sizes_get_their_own_code_whatever_came_first(finished):

@@ -14,7 +14,7 @@ from headrace.analysis.uses import Uses
 from headrace.analysis.work import bytes_moved
 from headrace.ir import For, Kernel
 from headrace.ir.intervals import limits
-from headrace.ir.plan import Expression, Within, at_least_waves
+from headrace.ir.plan import Crowded, Expression, at_least_waves
 from headrace.targets import Target
 
 
@@ -29,13 +29,13 @@ def loop_cycles(kernel: Kernel, target: Target) -> Expression | None:
     return reduce(lambda left, right: ("add", "i64", left, right), parts) if parts else None
 
 
-def crowded_or_brief(kernel: Kernel, waves: float, target: Target) -> Within:
+def crowded_or_brief(kernel: Kernel, waves: float, target: Target) -> Crowded:
     """The guard that code for a small grid is not worth having: there are more waves, or a program is soon over."""
     crowded = replace(at_least_waves(waves), low=1)
     if (cycles := loop_cycles(kernel, target)) is None:
         return crowded
     time_to_spare = "sub", "i64", ("constant", target.tuning.brief_program_cycles + crowded.low), cycles
-    return Within(("max", "i64", crowded.expression, time_to_spare), crowded.low, crowded.high)
+    return replace(crowded, expression=("max", "i64", crowded.expression, time_to_spare))
 
 
 def _anything(dtype: ir.DType) -> Expression:

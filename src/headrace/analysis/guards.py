@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from headrace.ir.plan import Guard, Round
+from headrace.ir.plan import Crowded, Guard, Round, fewest_waves
 
 
 @dataclass
@@ -17,10 +17,12 @@ class Guards:
     assumed: dict[Guard, None] = field(default_factory=dict)
 
     def allow(self, guards: Iterable[Guard]) -> bool:
-        ragged = any(isinstance(guard, Round) for guard in self.refused)
-        return all(
-            self.checked and guard not in self.refused and not (ragged and isinstance(guard, Round)) for guard in guards
-        )
+        return all(self.checked and not self._is_refused(guard) for guard in guards)
+
+    def _is_refused(self, guard: Guard) -> bool:
+        if isinstance(guard, Round):
+            return any(isinstance(other, Round) for other in self.refused)
+        return guard.waves >= fewest_waves(self.refused) if isinstance(guard, Crowded) else guard in self.refused
 
     def assume(self, *guards: Guard) -> bool:
         """Assume all of these, or else none."""

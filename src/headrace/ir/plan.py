@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,16 +66,29 @@ class Round(Within):
     they stand or fall together: a kernel has one variant for round sizes, and one that assumes none."""
 
 
+@dataclass(frozen=True)
+class Crowded(Within):
+    """A guard that only a grid of at most so many `waves` can fail. Such a grid is too small for any guard that asks
+    for more, so refusing one refuses those too, and costs no further variant."""
+
+    waves: float
+
+
 Guard = Disjoint | Addressable | Compact | Within
 
 
-def at_least_waves(waves: float) -> Within:
+def at_least_waves(waves: float) -> Crowded:
     """The guard that the grid has this many programs for each multiprocessor, or more."""
     numerator, denominator = waves.as_integer_ratio()
     fewest: Expression = ("mul", "i64", MULTIPROCESSORS, ("constant", numerator))
     if denominator > 1:
         fewest = ("div", "i64", fewest, ("constant", denominator))
-    return Within(("sub", "i64", PROGRAMS, fewest), 0, 1 << 62)
+    return Crowded(("sub", "i64", PROGRAMS, fewest), 0, 1 << 62, float(waves))
+
+
+def fewest_waves(guards: Iterable[Guard]) -> float:
+    """The least that any of these asks for."""
+    return min((guard.waves for guard in guards if isinstance(guard, Crowded)), default=math.inf)
 
 
 def on_gpu_with(multiprocessors: int, expression: Expression) -> Expression:

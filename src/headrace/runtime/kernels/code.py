@@ -125,6 +125,7 @@ _RECORDS: dict[str, Any] = {
         plan.TensorMap,
         plan.Printed,
         plan.Round,
+        plan.Crowded,
         *typing.get_args(plan.Guard),
         ir.Remark,
         ir.Location,

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from headrace.ir import HeadraceError
 from headrace.ir.launch import Launch
-from headrace.ir.plan import Guard, Round
+from headrace.ir.plan import Crowded, Guard, Round, fewest_waves
 
 
 class Refused(HeadraceError):
@@ -42,5 +42,11 @@ def refused_after(refused: frozenset[Guard], failed: frozenset[Guard]) -> frozen
 
 
 def identity(refused: frozenset[Guard]) -> tuple[str, ...]:
-    """The same for refusals that give the same code. All the guards on round sizes fall together."""
-    return tuple(sorted({"round sizes" if isinstance(guard, Round) else repr(guard) for guard in refused}))
+    """The same for refusals that give the same code. The guards on round sizes fall together, as do those on waves."""
+
+    def name(guard: Guard) -> str:
+        if isinstance(guard, Crowded):
+            return f"{fewest_waves(refused)} waves"
+        return "round sizes" if isinstance(guard, Round) else repr(guard)
+
+    return tuple(sorted(set(map(name, refused))))

@@ -45,7 +45,7 @@ class _HostEngine:
         numbers = ", ".join(f"p{i}" for i, dtype in enumerate(self.plan.params) if dtype.endswith("64") or "*" in dtype)
         run = f"run(({', '.join(blocks)}), [{', '.join(values)}], memory([{', '.join(arrays)}], [{numbers}]), {more})"
         return Submission(
-            ["x, y, z = given = checked_grid(name, grid)", f"x *= {self.plan.parts:d}", run],
+            ["given = checked_grid(name, grid)", "x, y, z = int(x), int(y), int(z)", run],
             scope | {"memory": partial(regions_of, self._array_names)},
         )
 

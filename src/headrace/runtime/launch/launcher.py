@@ -22,13 +22,14 @@ from typing import Any, Protocol
 
 from headrace.ir.intervals import bounds
 from headrace.ir.plan import (
-    PROGRAMS,
     Addressable,
     Compact,
+    Crowded,
     Disjoint,
     Guard,
     LaunchPlan,
     Within,
+    at_least_waves,
     on_gpu_with,
     rounds_for,
 )
@@ -159,15 +160,17 @@ def _small_grid_lines(
     engine: Engine, slots: Sequence[str], variant: Callable[[frozenset[Guard]], Launcher], scope: dict[str, Any]
 ) -> list[str]:
     """A short cut past the other guards for grids that are too small for this code, whose launches must be quickest."""
-    fewest: dict[Guard, int] = {}
-    for guard in engine.plan.guards:
-        match guard:
-            case Within(("sub", _, programs, waves), 0) if programs == PROGRAMS and not any(inputs(waves)):
-                fewest[guard], _ = bounds(on_gpu_with(engine.multiprocessors, waves), (), ())
-    scope["for_fewer"], lines = _Variants(list(fewest), variant), []
-    for least in sorted(set(fewest.values())):
-        held = tuple(programs < least for programs in fewest.values())
-        lines.append(f"if x * y * z < {least:d}: return for_fewer[{held}](grid, stream, {', '.join(slots)})")
+    guards = sorted((guard for guard in engine.plan.guards if isinstance(guard, Crowded)), key=lambda one: one.waves)
+    scope["for_fewer"], lines = _Variants(guards, variant), []
+    for i, guard in enumerate(guards):
+        plain = at_least_waves(guard.waves).expression
+        fewest, _ = bounds(on_gpu_with(engine.multiprocessors, plain[-1]), (), ())
+        fails = f"x * y * z < {fewest + guard.low:d}"
+        if guard.expression != plain:  # a small grid may be excused
+            excused = scope[f"excused{i}"] = Verdicts([guard], engine.multiprocessors)
+            fails += f" and not excused{i}[{_key(excused)}][0]"
+        held = tuple(other is not guard for other in guards)
+        lines.append(f"if {fails}: return for_fewer[{held}](grid, stream, {', '.join(slots)})")
     return lines
 
 
