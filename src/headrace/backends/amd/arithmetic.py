@@ -9,7 +9,7 @@ from headrace.backends.amd import functions
 from headrace.backends.amd.intrinsics import call
 from headrace.ir import E4M3, E4M3_FNUZ, E5M2, F16, F32, F64, DType
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.ops import elementwise, float8
+from headrace.lower.ops import comparisons, elementwise, float8
 from headrace.thread import Operand, ThreadBuilder
 
 RULES = Rules()
@@ -35,7 +35,7 @@ def compare(cx: Lowering, op: ir.Compare) -> None:
     if op.left.dtype.is_fp8:
         elementwise.each(cx, op, as_f32)
     else:
-        elementwise.compare(cx, op)
+        comparisons.compare(cx, op)
 
 
 @RULES.rule(ir.Cast)

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from headrace.ir import (
-    I32,
     Binary,
     Bitcast,
     Cast,
-    Compare,
     Constant,
     Fma,
     Map,
@@ -19,19 +17,13 @@ from headrace.ir import (
     Select,
     Unary,
     Value,
-    integer,
     pointee_of,
 )
 from headrace.lower.context import Lowering, Rules
 from headrace.thread import Operand, Reg
 from headrace.thread.floats import encode
-from headrace.thread.integers import adds_exactly, split
 
 RULES = Rules()
-
-_GAP_COST = 4  # instructions
-_VECTOR = 16  # so many neighbours may share one mask, which leaves the others unused
-_FAR = (1 << 31) - 1
 
 
 def each(cx: Lowering, op: Op, compute: Callable[..., Operand]) -> None:
@@ -90,33 +82,6 @@ def unary(cx: Lowering, op: Unary) -> None:
 @RULES.rule(Fma)
 def fma(cx: Lowering, op: Fma) -> None:
     each(cx, op, lambda *args: cx.b.compute("fma", op.left.dtype, *args))
-
-
-@RULES.rule(Compare)
-def compare(cx: Lowering, op: Compare) -> None:
-    """Where one side is a register plus many constants, as a mask's indices are, the constants are compared with a
-    difference. That saves an addition and a register for each."""
-    b, dtype, shared = cx.b, op.left.dtype, 1 if op.predicate in ("eq", "ne") else _VECTOR
-
-    def is_progression(values: Sequence[Operand], others: Sequence[Operand]) -> bool:
-        if not dtype.is_integer or dtype.bits < 32:
-            return False
-        bases, offsets = zip(*map(split, values), strict=True)
-        pays = len({offset // shared for offset in offsets}) > _GAP_COST * len(set(others))
-        return pays and len(set(bases)) == 1 and max(offsets) < _FAR and all(adds_exactly(x, dtype) for x in values)
-
-    def gap(bound: Operand, base: Operand) -> Operand:
-        """An i32 that compares with any constant from zero to `_FAR` as `bound - base` would, without overflow."""
-        unsigned = integer(dtype.bits, False)
-        distance = b.resize(b.binary("min", unsigned, b.sub(bound, base, dtype.bits), _FAR), unsigned, 32)
-        return b.select(b.compare("lt", dtype, bound, base), 0xFFFF_FFFF, distance)
-
-    if is_progression(cx[op.left], cx[op.right]):
-        each(cx, op, lambda left, right: b.compare(op.predicate, I32, split(left)[1], gap(right, split(left)[0])))
-    elif is_progression(cx[op.right], cx[op.left]):
-        each(cx, op, lambda left, right: b.compare(op.predicate, I32, gap(left, split(right)[0]), split(right)[1]))
-    else:
-        each(cx, op, lambda left, right: b.compare(op.predicate, dtype, left, right))
 
 
 @RULES.rule(Select)

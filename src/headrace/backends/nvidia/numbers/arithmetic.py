@@ -9,7 +9,7 @@ from headrace.backends.nvidia.numbers.packing import Pair, by_pairs, instruction
 from headrace.backends.nvidia.text.spelling import as_bf16_fma, float_opcode, type_name
 from headrace.ir import BF16, F16, F32, F64, U32, Binary, Compare, DType, Fma, Select, Unary
 from headrace.lower.context import Lowering, Rules
-from headrace.lower.ops import elementwise, float8
+from headrace.lower.ops import comparisons, elementwise, float8
 from headrace.thread import Operand, ThreadBuilder
 from headrace.thread.floats import encode
 
@@ -161,4 +161,4 @@ def compare(cx: Lowering, op: Compare) -> None:
     if op.left.dtype.is_fp8:
         by_pairs(cx, op, as_f16)
     else:
-        elementwise.compare(cx, op)
+        comparisons.compare(cx, op)
