@@ -128,6 +128,21 @@ def test_a_thread_that_reads_back_only_its_own_stores_needs_no_barrier_between()
 
 
 @triton.jit
+def rows_of_a_chunk(out, stride, n, CHUNK: tl.constexpr):
+    for i in range(tl.minimum(n, CHUNK)):
+        tl.store(out + 4096 + i * stride + tl.arange(0, 512), tl.arange(0, 512) + 1000 * i)
+
+
+@pytest.mark.parametrize(
+    ("stride", "chunk", "barriers"), [(512, 8, 0), (528, 8, 0), (496, 8, 1), (0, 8, 1), (-496, 8, 1), (512, 1 << 30, 1)]
+)
+def test_stores_a_whole_row_apart_need_no_barrier_if_a_launch_shows_their_stride(stride, chunk, barriers):
+    out = blank(8192, dtype="int32")
+
+    assert len(check(rows_of_a_chunk, out, stride, 5, CHUNK=chunk).instructions("bar")) == barriers
+
+
+@triton.jit
 def two_scalars(out, n):
     tl.store(out + n, 1)
     tl.store(out + 1, 2)

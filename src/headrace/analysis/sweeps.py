@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from headrace import ir
 from headrace.analysis.affine import Affine, Coordinate, Form, NotAffine
-from headrace.analysis.launch import LaunchExpressions
+from headrace.analysis.guards import Guards
+from headrace.analysis.launch import LaunchExpressions, unproved
 from headrace.analysis.polynomial import Polynomial
 from headrace.analysis.ranges import Ranges
 from headrace.analysis.uses import Uses
 from headrace.ir import For, Kernel, Value
+from headrace.ir.plan import Within
 
 _WRAP = 1 << 32
+_LONG_STRIDE = 1 << 20  # elements
 
 
 class _Modular(Affine):
@@ -25,24 +28,27 @@ class _Modular(Affine):
         return None
 
 
-def sweeping_pointers(kernel: Kernel) -> set[Value]:
-    """Of the stores in loops that are in no other. Only constant strides are tried, so that no guard is needed."""
+def sweeping_pointers(kernel: Kernel, guards: Guards) -> set[Value]:
+    """Of the stores in loops that are in no other."""
     if not any(store.pointer.shape for loop in kernel.find(For) for store in loop.body.find(ir.Store)):
         return set()
     uses, ranges, found = Uses(kernel.body), Ranges(kernel), set()
     affine = _Modular(uses, LaunchExpressions(kernel))
     for store in kernel.find(ir.Store):
         loop = uses.innermost_loop(store)
-        if isinstance(loop, For) and uses.loop_depth(store) == 1 and _sweeps(store.pointer, loop, affine, ranges):
-            found.add(store.pointer)
+        if isinstance(loop, For) and uses.loop_depth(store) == 1:
+            needed = _guards_to_sweep(store.pointer, loop, affine, ranges)
+            if needed is not None and (not needed or guards.assume(*needed)):
+                found.add(store.pointer)
     return found
 
 
-def _sweeps(pointer: Value, loop: For, affine: Affine, ranges: Ranges) -> bool:
+def _guards_to_sweep(pointer: Value, loop: For, affine: Affine, ranges: Ranges) -> list[Within] | None:
+    """Each trip must move the tile on by its whole width, and all of them together must not take it round."""
     try:
         offset = affine.form(pointer).polynomial
     except NotAffine:
-        return False
+        return None
     rate, rest = offset.divided(Polynomial.of(loop.index))
     step, (first, last), width = ir.constant_of(loop.step), ranges[loop.index], 1
     for slope, atoms in rest:
@@ -50,8 +56,12 @@ def _sweeps(pointer: Value, loop: For, affine: Affine, ranges: Ranges) -> bool:
             case (Coordinate(side=side),):
                 width += abs(slope) * (side - 1)
             case _ if any(isinstance(atom, Coordinate) or affine.varies_in(loop, atom) for atom in atoms):
-                return False
-    if rate.atoms or step is None:
-        return False
-    speed = abs(sum(coefficient for coefficient, _ in rate))
-    return width <= speed * abs(step) and speed * (last - first) + width <= _WRAP
+                return None
+    if not step or not all(map(affine.is_fixed, rate.atoms)):
+        return None
+    slowest, quickest = -(-width // abs(int(step))), (_WRAP - width) // max(last - first, 1)
+    if not rate.atoms:
+        return [] if slowest <= abs(sum(coefficient for coefficient, _ in rate)) <= quickest else None
+    # A guard that fails costs a compilation, so it must leave room for the strides that tensors have.
+    is_likely = pointer.shape and quickest >= _LONG_STRIDE
+    return unproved([affine.within(rate, slowest, quickest)]) if is_likely else None

@@ -14,12 +14,12 @@ from headrace.lower.memory.barriers import place_barriers
 from headrace.lower.memory.clusters import place_cluster_barriers, place_exchange_barriers, reserve_remote_regions
 from headrace.lower.memory.explicit import place_explicit_barriers, reserve_unawaited
 from headrace.lower.memory.touches import GlobalTouches
-from headrace.lower.ops import control, elementwise, shapes
+from headrace.lower.ops import comparisons, control, elementwise, shapes
 from headrace.thread import Code, Region, Use
 from headrace.thread.dead import remove_dead_code
 from headrace.thread.sink import sink_unpacking
 
-COMMON_RULES = Rules().extended(control, convert, elementwise, gather, reduce, scan, shapes, shared)
+COMMON_RULES = Rules().extended(comparisons, control, convert, elementwise, gather, reduce, scan, shapes, shared)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def lower_kernel(cx: Lowering, guards: Guards, blocks: int = 1) -> Lowered:
     for i, param in enumerate(kernel.params):
         value = b.special("param", i, max(param.dtype.bits, 8))
         cx[param] = [b.cast(value, ir.U8, ir.I1) if param.dtype is ir.I1 else value]
-    cx.announce = GlobalTouches(cx, kernel, blocks > 1)
+    cx.announce = GlobalTouches(cx, kernel, guards, blocks > 1)
     cx.run(kernel.body)
     for mbarriers in kernel.find(ir.AllocMbarriers):  # their memory is never invalidated, so nothing may reuse it
         b.touch(cx.views[mbarriers.result].region, Use.RESERVE)

@@ -6,7 +6,7 @@ from functools import cache
 from typing import get_args
 
 from headrace import ir
-from headrace.analysis import Effects
+from headrace.analysis import Effects, Guards
 from headrace.analysis.effects import ANYWHERE, loads_stored_by_other_threads
 from headrace.analysis.sweeps import sweeping_pointers
 from headrace.ir import Effect, Kernel, Op, Trait
@@ -28,12 +28,12 @@ def _may_acquire(op: Op, cx: Lowering) -> bool:
 class GlobalTouches:
     """Called before the rule of each op."""
 
-    def __init__(self, cx: Lowering, kernel: Kernel, in_cluster: bool) -> None:
+    def __init__(self, cx: Lowering, kernel: Kernel, guards: Guards, in_cluster: bool) -> None:
         self.cx, self.effects = cx, Effects(kernel)
         # Another block must not overwrite what this one's copies are reading, up to the time that it waits for them.
         copies = [op for op in kernel.body.walk() if isinstance(op, ir.CopyAsync | ir.TmaLoad)] if in_cluster else []
         self.copied = frozenset(root for op in copies for root in self.effects.touched(op))
-        self.sweeping = sweeping_pointers(kernel)
+        self.sweeping = sweeping_pointers(kernel, guards if cx.warps > 1 else Guards(checked=False))
         self.ownerless = loads_stored_by_other_threads(kernel)
         self.region = cache(lambda roots: Region(0, 1, "global memory", roots=roots))
 
