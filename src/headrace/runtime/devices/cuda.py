@@ -14,11 +14,7 @@ from typing import Any
 from headrace.ir import OutOfResources
 from headrace.runtime.devices import cuda_abi as abi
 from headrace.runtime.devices import streams
-from headrace.runtime.devices.cuda_abi import (
-    CU_TENSOR_MAP_INTERLEAVE_NONE,
-    CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-    CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-)
+from headrace.runtime.devices.cuda_abi import CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 from headrace.runtime.errors import DriverError
 from headrace.targets import TARGETS, Target, target_named
 
@@ -178,11 +174,8 @@ class Device:
         """Axes go innermost first. `pitches` are the strides of the others, in bytes. The codes are the driver's."""
         rank, (space, result, address_of, arrays) = len(extents), _encoding.parts
         _GEOMETRY[rank].pack_into(space, 0, *extents, *pitches, *box, *_ONES[:rank])
-        # Fetching 256 bytes at a time brings in the next box's rows too, unless rows straddle such pieces.
-        promotion = (
-            CU_TENSOR_MAP_L2_PROMOTION_L2_128B if pitches and pitches[0] % 256 else CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-        )
-        modes = CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, +pad_nan
+        # Fetching 256 bytes at a time gains nothing on an H200, and costs 3% where memory is the limit.
+        modes = CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, +pad_nan
         args = address_of, dtype, rank, c_void_p(address), *arrays[rank], *modes
         if self.driver.encode(*args):  # perhaps only because this thread has no context
             with self.current() as driver:

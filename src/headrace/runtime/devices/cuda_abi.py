@@ -68,7 +68,6 @@ CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2
 CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_TENSOR_MAP_INTERLEAVE_NONE = 0
 CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
-CU_TENSOR_MAP_L2_PROMOTION_L2_256B = 3
 
 CONFIG_FORMAT = "7IPPI0P"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
 ATTRIBUTE_FORMAT = "i4xi60x"  # CUlaunchAttribute, for those whose value is an int
