@@ -6,7 +6,12 @@ import pytest
 import headrace as triton
 import headrace.language as tl
 from headrace import ir
+from headrace.analysis.duration import crowded_or_brief
 from headrace.analysis.pressure import Pressure
+from headrace.ir.intervals import bounds
+from headrace.ir.plan import on_gpu_with
+from headrace.optimize.counts.demand import Survey
+from headrace.targets import TARGETS
 from tests.support.compiling import blank, check, compiled, lift, tile, whole
 from tests.support.tuning import retuned
 
@@ -73,6 +78,45 @@ def test_a_pipeline_is_deepened_while_too_few_bytes_are_in_flight(shape, asked, 
 def test_a_stage_is_given_up_for_a_second_cta_if_there_is_one(depth, waves, chosen):
     with retuned("sm_90", two_resident_waves=waves):
         assert launch_of(64, 64, depth, num_stages=4, EXTRA="store").launch.stages == chosen
+
+
+@pytest.mark.parametrize(("trips", "chosen"), [(11, 8), (4, 4)])
+def test_a_cta_that_the_grid_leaves_alone_fills_its_memory_with_the_ring_unless_it_is_brief(trips, chosen):
+    args = whole(11, 64, 64), whole(11, 64, 128), blank(64, 128, dtype="float16"), trips
+    keywords = {"M": 64, "N": 128, "K": 64, "choose_counts": True, "specialize": True, "infer_boxes": True}
+
+    assert check(product, *args, num_stages=4, **keywords).rings == [chosen] * 2
+    assert compiled(product, *args, num_stages=4, **keywords).rings == [4, 4]  # for a large grid
+
+
+@pytest.mark.parametrize(("programs", "is_crowded"), [(132, False), (133, True)])
+def test_a_grid_of_exactly_one_wave_leaves_each_cta_alone(programs, is_crowded):
+    args = whole(1, 64, 64), whole(1, 64, 64), blank(64, 64), 1000
+    guard = crowded_or_brief(lift(product, *args, M=64, N=64, K=64), 1, TARGETS["sm_90"])
+    value, _ = bounds(on_gpu_with(132, guard.expression), [0, 0, 0, 1000], [programs, 1, 1])
+
+    assert (value >= guard.low) == is_crowded
+
+
+@pytest.mark.parametrize(("choose", "chosen"), [(True, 5), (False, 3)])
+def test_so_does_one_whose_registers_leave_it_alone(choose, chosen):
+    arrays = whole(7, 128, 64), whole(7, 64, 128), blank(128, 128, dtype="float16")
+    options = {"choose_counts": choose, "specialize": True, "infer_boxes": True, "num_warps": 8}
+
+    assert check(product, *arrays, 7, M=128, N=128, K=64, **options).rings == [chosen] * 2
+
+
+@pytest.mark.parametrize(("chunk", "is_open_ended"), [(8, False), (1 << 20, True)])
+def test_a_loop_over_one_short_chunk_is_not_taken_for_a_stream(chunk, is_open_ended):
+    @triton.jit
+    def doubles(x, n, CHUNK: tl.constexpr):
+        for i in range(tl.minimum(n, CHUNK)):
+            tl.store(x + i * 256 + tl.arange(0, 256), tl.load(x + i * 256 + tl.arange(0, 256)) * 2)
+
+    survey = Survey(lift(doubles, whole(256), 3, CHUNK=chunk), TARGETS["sm_90"])
+
+    assert survey.is_open_ended == is_open_ended
+    assert survey.demand(1).global_traffic == 2 * 512 * (16 if is_open_ended else chunk)
 
 
 @pytest.mark.parametrize("extra", [None, "decode"])

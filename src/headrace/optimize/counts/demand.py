@@ -5,14 +5,15 @@ This looks at the kernel before any guard is assumed, so that every variant gets
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from math import prod
 
 from headrace import ir
 from headrace.analysis import Alignment, Uses
 from headrace.analysis.pressure import Live, Pressure
+from headrace.analysis.ranges import Ranges
 from headrace.analysis.work import addressing, bytes_moved, is_special, per_element
 from headrace.ir import Block, Dot, For, Kernel, Op, Shape
 from headrace.layout import Layout, axis_bits, blocked
@@ -46,10 +47,11 @@ class Demand:
 class Survey:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target, self.uses = kernel, target, Uses(kernel.body)
-        self.ops = list(_weighted(kernel.body, 1, target.tuning.costs.unknown_trips))
+        unknown_trips = target.tuning.costs.unknown_trips
+        trips = _known_trips(kernel, unknown_trips)
+        self.ops = list(_weighted(kernel.body, 1, lambda loop: trips.get(loop, unknown_trips)))
         self.dots = kernel.find(Dot)
-        loops = [op for op in kernel.body.walk() if isinstance(op, For | ir.While)]
-        self.is_open_ended = any(isinstance(op, ir.While) or ir.constant_range(op) is None for op in loops)
+        self.is_open_ended = any(isinstance(op, For | ir.While) and op not in trips for op in kernel.body.walk())
 
     @cached_property
     def live(self) -> Live:
@@ -136,14 +138,25 @@ class Survey:
         demand.reductions += times
 
 
-def _weighted(block: Block, times: float, unknown_trips: int) -> Iterator[tuple[Op, float]]:
+def _known_trips(kernel: Kernel, few: int) -> dict[Op, int]:
+    """Of the loops whose bounds are constants, or allow only a `few` trips, as `min(rest, CHUNK)` does."""
+    trips, ranges = dict[Op, int](), cache(partial(Ranges, kernel))
+    for loop in kernel.find(For):
+        if (indices := ir.constant_range(loop)) is not None:
+            trips[loop] = len(indices[: 1 << 16])
+        elif step := ir.constant_of(loop.step):
+            first, last = ranges()[loop.index]
+            if (most := (last - first) // abs(int(step)) + 1) <= few:
+                trips[loop] = most
+    return trips
+
+
+def _weighted(block: Block, times: float, trips_of: Callable[[Op], int]) -> Iterator[tuple[Op, float]]:
     """Each op that does something, and how often it is likely to run."""
     for op in block.ops:
         if isinstance(op, ir.Control):
-            trips = ir.constant_range(op) if isinstance(op, For) else None
-            each = 0.5 if isinstance(op, ir.If) and op.otherwise.ops and op.then.ops else 1
-            each = each if isinstance(op, ir.If) else unknown_trips if trips is None else len(trips[: 1 << 16])
+            each = (0.5 if op.otherwise.ops and op.then.ops else 1) if isinstance(op, ir.If) else trips_of(op)
             for region in op.regions:
-                yield from _weighted(region, times * each, unknown_trips)
+                yield from _weighted(region, times * each, trips_of)
         elif per_element(op) or op.effects or isinstance(op, Dot):
             yield op, times

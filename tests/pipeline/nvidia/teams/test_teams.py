@@ -65,6 +65,13 @@ def test_registers_move_from_the_producer_to_the_consumers():
     assert (binary.registers * code.plan.threads, binary.spill_bytes, binary.notes) == (232 * 256 + 40 * 128, 0, ())
 
 
+def test_every_mbarrier_is_initialised_in_one_branch():
+    lines = [line.strip() for line in run(ASK=True).ptx.splitlines() if ".loc" not in line]
+    inits = [number for number, line in enumerate(lines) if line.startswith("mbarrier.init")]
+
+    assert inits == list(range(inits[0], inits[0] + 6))  # three slots, full and empty
+
+
 def test_a_slot_is_released_only_when_its_dot_has_finished_and_no_barrier_is_needed():
     consumer, _ = teams(code := run(M=128, num_warps=8))
     loop = consumer.body.find(ir.For)[-1]
