@@ -190,3 +190,21 @@ def test_tf32_ignores_the_low_bits_of_its_operands(chip):
     a = np.diag(1 + np.arange(64, dtype=np.float32) * 2**-13).copy()
 
     assert units(check(added, a, np.zeros((64, 64), np.float32), chip=chip)) <= {"mma_sync", "wgmma"}
+
+
+@triton.jit
+def chain(a, b, v, out, n, M: tl.constexpr, V: tl.constexpr):
+    scores = tl.load(a + tile(M, 32))
+    for _ in range(n):
+        scores = tl.dot(tl.minimum(tl.abs(scores), 3), operand(b, 32, 32, "rows"))
+    tl.store(out + tile(M, 16), tl.dot(scores - 1, operand(v, 32, 16, V)))
+
+
+@pytest.mark.parametrize("how", ["rows", "columns", "computed"])
+@pytest.mark.parametrize(("rows", "warps", "chained"), [(16, 1, 2), (32, 2, 2), (32, 1, 2), (16, 2, 0)])
+def test_a_tf32_dot_takes_another_dots_result_with_no_shuffle(rows, warps, chained, how):
+    arrays = whole(rows, 32, dtype="float32"), whole(32, 32, dtype="float32"), whole(32, 16, dtype="float32")
+    code = check(chain, *arrays, blank(rows, 16), 2, M=rows, V=how, num_warps=warps, chip="sm_80")
+
+    assert len(code.done("chained dot")) == chained
+    assert bool(code.loop.body.find(ir.Convert)) == (not chained)

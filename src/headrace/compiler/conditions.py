@@ -24,6 +24,10 @@ def can_copy(job: Job) -> bool:
     return on_nvidia(job) and job.target.async_copy
 
 
+def copies_for_itself(job: Job) -> bool:
+    return can_copy(job) and without_teams(job)
+
+
 def has_dies(job: Job) -> bool:
     return job.target.dies > 1
 

@@ -40,6 +40,7 @@ PASSES = (
     Pass("select", optimize.choose_tcgen05_dots, when=c.has_tma),
     Pass("select", optimize.choose_matrix_cores, when=c.on_amd),
     Pass("select", optimize.choose_dot_units, gives=UNITS),
+    Pass("select", optimize.chain_dots, UNITS, when=c.on_nvidia),
     Pass("select", optimize.infer_boxes, VECTORS | UNITS, when=c.may_infer_tma, switch="infer_boxes"),
     Pass("select", optimize.drop_hints, VECTORS, kernels="all"),
     Pass("select", optimize.skip_true_masks, switch="overlap_dots"),
@@ -79,6 +80,7 @@ PASSES = (
     Pass("split", explicit.forks_to_teams, gives=TEAMS, when=c.has_forks, kernels="explicit"),
     # Give each op of a loop its stage, by the chip's policies.
     Pass("schedule", optimize.hoist_divisions, TEAMS, when=c.without_teams),
+    Pass("schedule", nvidia.widen_scalar_loads, VECTORS | TEAMS, when=c.copies_for_itself),
     Pass("schedule", nvidia.prefetch_in_loops, VECTORS | TEAMS, SCHEDULED, when=c.on_nvidia),
     Pass("schedule", amd.stream_loops, VECTORS | UNITS, SCHEDULED, when=c.on_amd, then=remove_dead_code),
     Pass("schedule", nvidia.move_accumulators_to_tmem, UNITS, TMEM, when=c.tmem_whole, then=remove_dead_code),

@@ -24,6 +24,7 @@ from headrace.optimize.counts.stages import (
     report_shallower,
 )
 from headrace.optimize.counts.warps import weigh_warps
+from headrace.optimize.dots.chaining import chain_dots
 from headrace.optimize.dots.fusion import fuse_accumulators
 from headrace.optimize.dots.matrix_cores import choose_matrix_cores
 from headrace.optimize.dots.narrowing import narrow_dequantisation

@@ -2,6 +2,7 @@
 
 from headrace.pipeline.nvidia.buffers.loads import make_loads_asynchronous
 from headrace.pipeline.nvidia.buffers.operands import stage_dot_operands
+from headrace.pipeline.nvidia.buffers.scalars import widen_scalar_loads
 from headrace.pipeline.nvidia.buffers.stores import STAGING, make_stores_asynchronous
 from headrace.pipeline.nvidia.buffers.warp_stores import store_by_warps
 from headrace.pipeline.nvidia.ping_pong import ping_pong_warpgroups

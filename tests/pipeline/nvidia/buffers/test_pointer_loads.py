@@ -228,3 +228,22 @@ def test_a_pipelined_trip_needs_at_most_two_barriers(chip):
     trip = ptx[ptx.rindex("cp.async.wait_group 1") : ptx.index("cp.async.wait_group 0")]
 
     assert 1 <= trip.count("bar.sync") <= 2
+
+
+@triton.jit
+def gated(a, b, gates, out, n, live):
+    acc = tl.zeros((32, 32), tl.float32)
+    for i in range(n):
+        acc *= tl.load(gates + i, i < live, other=2)
+        acc = tl.dot(tl.load(a + i * 1024 + tile(32, 32)), tl.load(b + i * 1024 + tile(32, 32)), acc)
+    tl.store(out + tile(32, 32), acc)
+
+
+@pytest.mark.parametrize("warps", [1, 4])
+@pytest.mark.parametrize(("dtype", "stages", "rings"), [("float32", 4, 3), ("float32", 2, 2), ("float16", 4, 2)])
+def test_a_scalar_rides_in_a_ring_of_a_deep_pipeline(dtype, stages, rings, warps):
+    arrays = whole(6, 32, 32), whole(6, 32, 32, seed=1), whole(4, dtype=dtype, low=1), blank(32, 32)
+    code = check(gated, *arrays, 6, 4, num_stages=stages, num_warps=warps)
+
+    assert len(code.rings) == rings
+    assert bool(code.loop.body.find(ir.Load)) == (rings == 2)
