@@ -57,6 +57,8 @@ def product(a, b, out, n, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, EXT
         if EXTRA == "decode":
             left = tl.maximum(tl.minimum(left * left, 2) - 1, -left) + 1
         acc = tl.dot(left, right, acc)
+        if EXTRA == "twice":
+            acc = tl.dot(left, right.T, acc)
         if EXTRA == "store":
             tl.store(out + (k + 1) * M * N + tile(M, N), acc.to(tl.float16))
     tl.store(out + tile(M, N), acc.to(tl.float16))
@@ -104,6 +106,14 @@ def test_so_does_one_whose_registers_leave_it_alone(choose, chosen):
     options = {"choose_counts": choose, "specialize": True, "infer_boxes": True, "num_warps": 8}
 
     assert check(product, *arrays, 7, M=128, N=128, K=64, **options).rings == [chosen] * 2
+
+
+def test_a_loop_of_several_dots_keeps_its_depth():
+    arrays = whole(7, 128, 64), whole(7, 64, 64), blank(128, 64, dtype="float16")
+    options = {"choose_counts": True, "specialize": True, "infer_boxes": True, "num_warps": 8}
+
+    with retuned("sm_90", brief_program_cycles=0):
+        assert check(product, *arrays, 7, M=128, N=64, K=64, EXTRA="twice", **options).rings == [3, 3]
 
 
 @pytest.mark.parametrize(("chunk", "is_open_ended"), [(8, False), (1 << 20, True)])

@@ -84,18 +84,22 @@ def _fill_spare_memory(
 
     A CTA that has a multiprocessor to itself must hide the latency of memory alone. And where threads read a dot's left
     operand, they need each tile while the dot before still holds its own: three stages leave just one on its way.
+
+    Only loops of one dot gain. A trip of several is long enough to hide the latency, and rings shrink the L1 cache.
     """
     launch, loops, tuning = kernel.launch, footprint.trips, target.tuning
-    if not any(map(is_long, loops)) or any(loop.num_stages is not None for loop in loops):
+    are_products = all(loop.num_stages is None and len(loop.body.find(ir.Dot)) == 1 for loop in loops)
+    if not are_products or not any(map(is_long, loops)):
         return
     depth = _depth_for(kernel, footprint, 1, tuning.lone_ring_bytes, target)
     if depth == launch.stages:
         return
     fitting = target.ctas_that_fit(footprint.total(launch.stages, launch.limits))
     resident = min(_resident_by_registers(kernel, warps, target), fitting)
+    lefts = [dot.a for loop in loops for dot in loop.body.find(ir.Dot)]
     if resident == 1 or is_alone_by_grid(kernel, target, guards):
         reason = "each CTA has a multiprocessor to itself"
-    elif launch.stages <= 3 and all(map(_is_fed_by_threads, loops)):
+    elif launch.stages <= 3 and not any(_is_in_place(left, 1) for left in lefts):
         depth = _depth_for(kernel, footprint, resident, tuning.shared_ring_bytes, target)
         reason = "threads read each tile a trip before its dot ends"
     else:
@@ -116,11 +120,6 @@ def _depth_for(kernel: Kernel, footprint: Footprint, resident: int, enough_bytes
             break
         stages += 1
     return stages
-
-
-def _is_fed_by_threads(loop: For) -> bool:
-    dots = loop.body.find(ir.Dot)
-    return len(dots) == 1 and not _is_in_place(dots[0].a, 1)
 
 
 def _is_in_place(operand: Value, depth_axis: int) -> bool:

@@ -57,6 +57,8 @@ def _candidates(survey: Survey, asked: int, target: Target) -> list[int]:
         return []
     if asked > target.max_warps or any(isinstance(op, ir.Print | ir.Assert) for op, _ in survey.ops):
         return []
-    fewest = max(asked // (2 if survey.dots or survey.is_open_ended else 8), 1)
+    loops = survey.kernel.find(ir.For)
+    is_static = not survey.dots and not survey.is_open_ended and None not in map(ir.constant_range, loops)
+    fewest = max(asked // (8 if is_static else 2), 1)
     most = min(2 * asked, target.tuning.costs.most_warps)
     return [1 << bits for bits in range(most.bit_length()) if fewest <= 1 << bits != asked]
