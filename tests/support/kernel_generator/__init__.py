@@ -25,7 +25,7 @@ from .statements import Statements
 from .streams import Streams
 from .tiles import Tiles
 from .weights import Weights
-from .writer import FEATURES
+from .writer import F32, FEATURES
 
 _WITH_TMEM = ("sm_10", "sm_11")
 _SCRIPT = """\
@@ -78,6 +78,14 @@ def _make_tall(kernel):
     kernel.features -= {"clusters", *("stores", "aliases", "atomics", "unaligned") * kernel.only_attends}
 
 
+def _make_chained(kernel):
+    """Dots in tf32 that feed each other, with too few warps for anything but `mma.sync`."""
+    kernel.warps, kernel.m = kernel.pick((2, 32), (1, 16), (2, 64), (1, 32))
+    kernel.n, kernel.k = kernel.pick(32, 16), kernel.pick(32, 16)
+    kernel.operands = kernel.sums = F32
+    kernel.features |= {"attention", "chains"}
+
+
 def write_script(rng, engine, features=(), small=False):
     """The kernel may use the `features` given, besides some that are drawn. A `small` one is not assembled."""
     kernel = _Kernel(rng, features, small)
@@ -87,6 +95,8 @@ def write_script(rng, engine, features=(), small=False):
         kernel.features -= {"stores", "aliases", "atomics", "disturbances", "branches"}
     if engine.startswith(_WITH_TMEM) and ("tall" in features or kernel.one_in(4)):
         _make_tall(kernel)
+    elif kernel.ptx and not features and kernel.one_in(20):
+        _make_chained(kernel)
     body = textwrap.indent("\n".join(kernel.body()), "    ")
     options = {"num_warps": kernel.warps, "num_stages": kernel.pick(3, 1, 2, 3, 4, 5, 6)}
     options |= {

@@ -121,6 +121,24 @@ class TallSequences(Sequences):
         return {"specialize": None, "pooled": None, "num_stages": self.pick(3, 2, 4)}
 
 
+class OverlappedSequences(Sequences):
+    """Attention whose second dot is put off, so that its MFMAs can be spread among the arithmetic."""
+
+    def wanted_options(self):
+        return {"overlap_dots": None, "eager": True, "num_stages": self.pick(3, 2, 4)}
+
+
+class Tf32Sequences(Sequences):
+    """Attention in tf32 on `mma.sync`, whose second dot takes the first one's result where it lies."""
+
+    def choose_tile(self):
+        self.warps, self.m = self.pick((2, 32), (1, 16), (2, 64), (1, 32))
+        self.n, self.d = self.pick(32, 64), self.pick(32, 64)
+
+    def choose_type(self):
+        return F32
+
+
 class AlignedStreams(Streams):
     """Rows that a thread can take a sector at a time."""
 
@@ -134,10 +152,10 @@ class AlignedStreams(Streams):
 _SHARES = {
     ("sm_10", "sm_11"): {Paired: 21, ShuffledScales: 20, TallSequences: 19, AlignedStreams: 6},
     ("sm_12",): {Scaled: 34, AlignedStreams: 6},
-    ("gfx95",): {Scaled: 36, Sequences: 24},
-    ("gfx",): {Sequences: 16},
-    ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 3},
-    ("",): {Rows: 6, Exact: 3, SmallGrid: 4, Triangular: 2, Crowded: 1},
+    ("gfx95",): {Scaled: 34, OverlappedSequences: 26},
+    ("gfx",): {OverlappedSequences: 16},
+    ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 3, Tf32Sequences: 2},
+    ("",): {Rows: 6, Exact: 3, SmallGrid: 4, Triangular: 2, Crowded: 1, Tf32Sequences: 2},
 }
 
 

@@ -14,12 +14,15 @@ class Sequences(Observers):
         self.warps, self.m = self.pick((4, 64), (4, 64), (8, 128))
         self.n, self.d = self.pick(64, 32, 64, 128), self.pick(64, 32, 128)
 
+    def choose_type(self):
+        return self.among((6, F16), (2, BF16), (1, E4M3))
+
     def is_causal(self):
         return self.one_in(2)
 
     def body(self):
         self.choose_tile()
-        self.operands, self.index = self.among((6, F16), (2, BF16), (1, E4M3)), self.pick(I32, I32, I64)
+        self.operands, self.index = self.choose_type(), self.pick(I32, I32, I64)
         self.width, self.heads = self.d - self.pick(0, 0, 16), self.pick(1, 2)
         self.stride = self.heads * self.d + self.pick(0, 16)
         count = self.pick(2, 1, 3, 5)
