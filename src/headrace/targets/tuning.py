@@ -106,7 +106,7 @@ class Tuning:
     unrolled_trips: int = 64
     batched_trips: int = 8  # of a longer loop, whose loads would leave fewer than `bytes_in_flight` on their way
     unrolled_instructions: int = 4096  # before folding, which leaves about what the instruction cache holds
-    unrolled_multiply_adds: int = 4096  # of a thread, in all the dots that use them; with more, those become loops
+    unrolled_multiply_adds: int = 4096  # of a thread, fp64 counting double; with more, its dots become loops
     rolled_multiply_adds: int = 512  # that are left of one such dot
     smallest_skipped_mask: int = 8  # elements for each thread; fewer cost less than a test and a branch
     peel_epilogue: bool = False  # whether a pipeline drains after its loop, and not in further trips of it

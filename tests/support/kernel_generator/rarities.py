@@ -73,6 +73,9 @@ class Exact(Grids):
     def choose_counts(self):
         self.tiles, self.trips = (self.pick(1, 2), self.pick(1, 2)), self.pick(1, 2, 3)
 
+    def wanted_options(self):
+        return {"choose_counts": False}  # with more warps, it would be written out after all
+
 
 class Paired(_Plain):
     """Neighbouring programs have the same right operand, so two CTAs share their MMAs."""
@@ -154,8 +157,8 @@ _SHARES = {
     ("sm_12",): {Scaled: 34, AlignedStreams: 6},
     ("gfx95",): {Scaled: 34, OverlappedSequences: 26},
     ("gfx",): {OverlappedSequences: 16},
-    ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 3, Tf32Sequences: 2},
-    ("",): {Rows: 6, Exact: 3, SmallGrid: 4, Triangular: 2, Crowded: 1, Tf32Sequences: 2},
+    ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 2, Tf32Sequences: 2},
+    ("",): {Rows: 6, Exact: 2, SmallGrid: 4, Triangular: 2, Crowded: 1, Tf32Sequences: 2},
 }
 
 

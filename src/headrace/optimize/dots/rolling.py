@@ -25,7 +25,7 @@ _WORD = 4  # bytes
 def roll_large_dots(kernel: Kernel, target: Target, warps: int, remarks: Remarks) -> None:
     threads, tuning = warps * target.lanes, target.tuning
     sizes = {dot: prod(dot.acc.shape) * dot.a.shape[-1] // threads for dot in kernel.find(Dot) if dot.unit == "fma"}
-    if sum(sizes.values()) <= tuning.unrolled_multiply_adds:
+    if sum(size * dot.acc.dtype.itemsize // _WORD for dot, size in sizes.items()) <= tuning.unrolled_multiply_adds:
         return
 
     def rule(b: Builder, op: Op) -> Sequence[Value] | None:
