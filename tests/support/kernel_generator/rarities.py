@@ -3,6 +3,7 @@
 Each class settles only what its optimisation needs. Types, masks, descriptors and the rest are drawn as ever.
 """
 
+from .chunks import Chunks
 from .grids import Grids, Rows
 from .scaled import Scaled
 from .sequences import Sequences
@@ -157,8 +158,8 @@ _SHARES = {
     ("sm_12",): {Scaled: 34, AlignedStreams: 6},
     ("gfx95",): {Scaled: 34, OverlappedSequences: 26},
     ("gfx",): {OverlappedSequences: 16},
-    ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 2, Tf32Sequences: 2},
-    ("",): {Rows: 6, Exact: 2, SmallGrid: 4, Triangular: 2, Crowded: 1, Tf32Sequences: 2},
+    ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 2, Tf32Sequences: 2, Chunks: 3},
+    ("",): {Rows: 6, Exact: 2, SmallGrid: 4, Triangular: 2, Crowded: 1, Tf32Sequences: 2, Chunks: 4},
 }
 
 
