@@ -9,6 +9,7 @@ from compiling import blank, check, compiled, on_both_chips, source_line, tile, 
 import headrace as triton
 import headrace.language as tl
 from headrace import ir
+from headrace.optimize.layouts.dots import layouts_of_shapes
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
@@ -208,3 +209,10 @@ def test_a_tf32_dot_takes_another_dots_result_with_no_shuffle(rows, warps, chain
 
     assert len(code.done("chained dot")) == chained
     assert bool(code.loop.body.find(ir.Convert)) == (not chained)
+
+
+def test_four_lanes_of_a_large_dot_on_multiply_adds_share_each_operand_in_pairs():
+    layouts = layouts_of_shapes("fma", (128, 16), (16, 128), 4, 32, 8, by_rows=False)
+
+    assert [bit == 0 for bit in layouts.a.lanes[:2]] == [True, False]
+    assert [bit == 0 for bit in layouts.b.lanes[:2]] == [False, True]

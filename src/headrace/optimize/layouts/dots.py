@@ -97,12 +97,19 @@ def _warp_bits(m: Bits, n: Bits, by_rows: bool) -> Bits:
 
 
 def _scalar_layout(shape: Shape, batch: Bits, m: Bits, n: Bits, lanes: int, warps: int) -> Layout:
-    """Each thread gets a patch that is nearly square, which needs the fewest operands."""
+    """Each thread gets a patch that is nearly square, which needs the fewest operands.
+
+    Shared memory serves reads of 16 bytes in half the time if each two lanes of four want the same ones. So where both
+    operands are read in such vectors, four lanes in a row take two by two patches.
+    """
     own = max(len(m) + len(n) - max(log2(lanes * warps) - len(batch), 0), 0)
     own_rows = max(min(own // 2, len(m)), own - len(n))
     own_columns = own - own_rows
     spread = n[min(own_columns, 2) :][: len(n) - own_columns]
-    return deal(shape, (*spread, *m[own_rows:], *batch), lanes, warps)
+    if min(own_rows, own_columns) < 2:
+        return deal(shape, (*spread, *m[own_rows:], *batch), lanes, warps)
+    down = m[2:][: len(m) - own_rows]
+    return deal(shape, (*spread[:1], *down[:1], *spread[1:3], *down[1:], *spread[3:], *batch), lanes, warps)
 
 
 @cache
