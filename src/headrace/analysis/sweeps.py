@@ -38,7 +38,7 @@ def sweeping_pointers(kernel: Kernel, guards: Guards) -> set[Value]:
         loop = uses.innermost_loop(store)
         if isinstance(loop, For) and uses.loop_depth(store) == 1:
             needed = _guards_to_sweep(store.pointer, loop, affine, ranges)
-            if needed is not None and (not needed or guards.assume(*needed)):
+            if needed is not None and guards.assume(*needed):
                 found.add(store.pointer)
     return found
 
