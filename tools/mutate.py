@@ -70,7 +70,8 @@ def cases(stage_counts: list[int]) -> Iterator[tuple[str, Callable[[], object]]]
         for longer in [0] if looped is None else [0, *further, 2 * one.small[looped]]:
             size = [extent + longer if axis == looped else extent for axis, extent in enumerate(one.small)]
             torch.manual_seed(0)
-            one.build("cpu", *size).run(**one.configs[config])
+            with importlib.import_module("tuning").retuned("sm_90", multicast_waves=0):
+                one.build("cpu", *size).run(**one.configs[config])
 
     def run_alternating(one: workload.Workload) -> None:
         """Its last configuration gets two consumers, but only on a grid that would be slow to simulate."""

@@ -23,7 +23,7 @@ from headrace.runtime.kernels import code
 from headrace.targets import TARGETS
 
 _EAGER = PING_PONG_AT_ANY_SIZE | {"ping_pong_arithmetic_share": 9, "smallest_multicast": 1, "smallest_tma_store": 1}
-_EAGER |= {"brief_program_cycles": 0, "pair_waves": 0, "narrowest_pair": 64}
+_EAGER |= {"brief_program_cycles": 0, "multicast_waves": 0, "pair_waves": 0, "narrowest_pair": 64}
 _EAGER |= {"smallest_tma_run": 1, "short_program_cycles": 1024, "unrolled_trips": 3, "batched_trips": 2}
 _EAGER_ON_AMD = {"shortest_turn_cycles": 0, "second_stage_gain": -1}
 

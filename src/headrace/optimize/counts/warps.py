@@ -57,8 +57,7 @@ def _candidates(survey: Survey, asked: int, target: Target) -> list[int]:
         return []
     if asked > target.max_warps or any(isinstance(op, ir.Print | ir.Assert) for op, _ in survey.ops):
         return []
-    loops = survey.kernel.find(ir.For)
-    is_static = not survey.dots and not survey.is_open_ended and None not in map(ir.constant_range, loops)
-    fewest = max(asked // (8 if is_static else 2), 1)
+    varies = survey.is_open_ended or any(ir.constant_range(loop) is None for loop in survey.kernel.find(ir.For))
+    fewest = max(asked // (2 if survey.dots or varies else 8), 1)
     most = min(2 * asked, target.tuning.costs.most_warps)
     return [1 << bits for bits in range(most.bit_length()) if fewest <= 1 << bits != asked]

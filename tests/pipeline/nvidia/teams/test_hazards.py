@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from compiling import blank, check, source_line, tile, whole
+from tuning import retuned
 
 import headrace as triton
 import headrace.language as tl
@@ -157,7 +158,8 @@ def dense_then_sparse(a, b, c, present, n, lda, SPARSE: tl.constexpr):
 def test_blocks_do_not_pair_up_over_a_ring_in_which_one_may_skip_a_tile(sparse, cluster):
     arrays = whole(256, 200), whole(192, 128), blank(4, 64, 128), whole(12, dtype="int32", low=0, high=1)
 
-    assert check(dense_then_sparse, *arrays, 3, 200, grid=(4,), SPARSE=sparse, **UNASKED).plan.cluster == cluster
+    with retuned("sm_90", multicast_waves=0):
+        assert check(dense_then_sparse, *arrays, 3, 200, grid=(4,), SPARSE=sparse, **UNASKED).plan.cluster == cluster
 
 
 @triton.jit

@@ -59,7 +59,8 @@ def test_consumers_share_one_ring_for_any_number_of_programs_and_trips(programs,
 
 @pytest.mark.usefixtures("any_size")
 def test_consumers_of_paired_blocks_take_turns_too():
-    code = check(matmul, *arguments(12, 3, 64, 128, 328), grid=(12,), M=64, N=128, multicast=True, **UNASKED)
+    with retuned("sm_90", multicast_waves=0):
+        code = check(matmul, *arguments(12, 3, 64, 128, 328), grid=(12,), M=64, N=128, multicast=True, **UNASKED)
 
     assert code.plan.cluster == 2
     assert len(consumers(code)) == 2

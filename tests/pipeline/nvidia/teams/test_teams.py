@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from compiling import blank, check, compiled, lift, mnemonics, tile, whole
+from tuning import retuned
 
 import headrace as triton
 import headrace.language as tl
@@ -210,14 +211,22 @@ def test_short_programs_of_different_lengths_run_in_rounds_and_the_longest_start
     ("lda", "programs", "paired"), [(336, 4, True), (336, 14, True), (336, 3, False), (320, 4, False)]
 )
 def test_blocks_pair_up_when_rows_straddle_lines_and_no_program_is_left_over(lda, programs, paired):
-    code = run(n=4, programs=programs, N=128, lda=lda)
+    with retuned("sm_90", multicast_waves=0):
+        code = run(n=4, programs=programs, N=128, lda=lda)
 
     assert code.plan.cluster == 1 + paired
     assert bool(code.instructions(r"cp.async.bulk\S*multicast")) == paired
 
 
 def test_the_option_turns_multicast_off():
-    assert run(programs=4, N=128, lda=336, multicast=False).plan.cluster == 1
+    with retuned("sm_90", multicast_waves=0):
+        assert run(programs=4, N=128, lda=336, multicast=False).plan.cluster == 1
+
+
+@pytest.mark.parametrize(("programs", "waves"), [(3, 0), (4, 1)])
+def test_an_odd_grid_or_a_small_one_needs_no_variant_for_rows_that_straddle(programs, waves):
+    with retuned("sm_90", multicast_waves=waves):
+        assert not run(n=4, programs=programs, N=128, lda=336).refused
 
 
 @pytest.mark.parametrize(("programs", "may_choose", "depth"), [(2, True, 4), (1024, True, 3), (1024, False, 4)])

@@ -17,10 +17,10 @@ from headrace import ir
 from headrace.analysis import Guards, Uses
 from headrace.analysis.launch import unproved
 from headrace.ir import Builder, Edits, For, Kernel, Op, Remarks, TmaLoad, Value
-from headrace.ir.plan import PROGRAMS, Expression, Within
+from headrace.ir.plan import PROGRAMS, Expression, Within, at_least_waves
 from headrace.targets import Target
 
-_EVEN = Within(("rem", "i64", PROGRAMS, ("constant", 2)), 0, 0)
+_ODD: Expression = "rem", "i64", PROGRAMS, ("constant", 2)
 _WIDEST_SWIZZLE = 128  # bytes
 
 
@@ -32,7 +32,7 @@ def multicast_loads(kernel: Kernel, target: Target, guards: Guards, remarks: Rem
     recipes = {copy: recipe for copy in copies if _can_be_halved(copy, target) and (recipe := _recipe(copy, uses))}
     if not recipes or kernel.find(ir.Mma):  # a commit frees a slot in its own CTA only
         return
-    if not _rows_straddle_lines(kernel, target, guards) or not guards.assume(_EVEN):
+    if not _pairing_pays(kernel, target, guards) or not guards.assume(Within(_ODD, 0, 0)):
         return
     for copy, recipe in recipes.items():
         _share(edits.before(copy), copy, *recipe)
@@ -68,8 +68,8 @@ def _release_in_both_ctas(kernel: Kernel, rings: set[Value]) -> None:
         team.paired = True
 
 
-def _rows_straddle_lines(kernel: Kernel, target: Target, guards: Guards) -> bool:
-    """Whether a launch has shown that the rows of some box do not start on lines of the L2 cache.
+def _pairing_pays(kernel: Kernel, target: Target, guards: Guards) -> bool:
+    """Whether a launch has shown that its grid is even and large, and that some box's rows straddle lines of L2.
 
     Each row then costs the cache two requests, and it becomes the limit. Otherwise pairing costs more than it saves.
     """
@@ -80,12 +80,16 @@ def _rows_straddle_lines(kernel: Kernel, target: Target, guards: Guards) -> bool
         for stride, side in zip(entry.strides[:-1], entry.box, strict=False)
         if side > 1 and entry.swizzle == _WIDEST_SWIZZLE
     ]
-    # One guard, and so one variant, whichever rows straddle.
     total: Expression = ("constant", 0)
     for excess in excesses:
         total = "add", "i64", total, excess
-    needed = unproved([Within(total, 0, 0)])
-    return needed is None or not guards.assume(*needed)
+    if unproved([Within(total, 0, 0)]) == []:
+        return False
+    # One guard, so that a launch which lacks any of the three runs the same variant.
+    evenness: Expression = "sub", "i64", ("constant", 1), _ODD
+    surplus = at_least_waves(target.tuning.multicast_waves).expression
+    least = "min", "i64", total, ("min", "i64", evenness, surplus)
+    return not guards.assume(Within(least, -(1 << 62), 0))
 
 
 def _is_in_every_program(release: ir.Release, uses: Uses) -> bool:
