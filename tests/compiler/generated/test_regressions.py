@@ -3,6 +3,7 @@
 import pytest
 from compiling import blank, check, tile, whole
 from differential import Alias, Described, Matrix, compare
+from tuning import retuned
 
 import headrace as triton
 import headrace.language as tl
@@ -119,9 +120,10 @@ def own_rows(a, b, c, K, lda):
 
 def test_paired_ctas_that_share_no_tile_release_their_slots_safely():
     arrays = whole(512, 336), whole(320, 32), blank(512, 32)
-    assert (
-        check(own_rows, *arrays, 320, 336, grid=(4,), num_warps=8, infer_boxes=True, specialize=True).plan.cluster == 2
-    )
+    with retuned("sm_90", multicast_waves=0):
+        code = check(own_rows, *arrays, 320, 336, grid=(4,), num_warps=8, infer_boxes=True, specialize=True)
+
+    assert code.plan.cluster == 2
 
 
 @triton.jit
