@@ -4,7 +4,7 @@ A register has a width and no type: the instruction says how its bits are read. 
 back end prints; `dtype` is that of the operands.
 
     the kinds of Binary, Unary and Compare, "fma"   as in tile IR
-    "move"          an immediate into a register
+    "move"          an immediate, or a copy of a register, into a register
     "select"        condition, if true, if false
     "cast"          to `dtype`; `detail` is (the source's dtype, toward_zero)
     "mul_wide"      two 32-bit integers to their 64-bit product

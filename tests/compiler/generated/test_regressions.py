@@ -1,5 +1,9 @@
 """Faults that generated kernels found, each cut down to what matters."""
 
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 from compiling import blank, check, tile, whole
 from differential import Alias, Described, Matrix, compare
@@ -7,6 +11,7 @@ from tuning import retuned
 
 import headrace as triton
 import headrace.language as tl
+from headrace.compat.tools import disasm
 
 
 @triton.jit
@@ -205,3 +210,31 @@ def test_each_team_tests_a_while_loops_condition_for_itself():
     arrays = whole(128, 32), whole(3, 32, 32), whole(3, dtype="int32", low=0, high=3), blank(128, 32)
 
     assert check(dots_up_to_a_loaded_count, *arrays, 3, chip="sm_100", specialize=False).done("warp specialisation")
+
+
+MINUS_ONES = "-0x43ff4400", "0xbc00bc00", "-1, -1"  # as SASS spells them
+
+
+@triton.jit
+def gram_of_padded_rows(x, out, n):
+    acc = tl.zeros((64, 64), tl.float32)
+    for i in range(n):
+        rows = tl.load(x + i * 2048 + tile(64, 32), tl.arange(0, 32)[None, :] < 16, other=1.0)
+        rows = -rows.to(tl.float32)
+        acc += tl.dot(rows.to(tl.float16), rows.T.to(tl.float16))
+    tl.store(out + tile(64, 64), acc)
+
+
+def test_a_constant_that_is_both_stored_and_multiplied_is_written_before_it_is_stored(monkeypatch):
+    """ptxas 13.5 wrote three of its four registers only after the `stmatrix`, which the simulator cannot see."""
+    code = check(gram_of_padded_rows, whole(3, 64, 32), blank(64, 64), 3)
+    monkeypatch.setenv("PATH", str(Path(find_spec("triton").origin).parent / "backends/nvidia/bin"))
+    sass = disasm.get_sass(code.assemble().cubin)
+    stored = []  # for each `stmatrix`, whether each of its registers was last given two halves of minus one
+    for store in re.finditer(r"STSM\S*\.4 \[.*?\], R(\d+)", sass):
+        last_written = dict(re.findall(r"\*/\s+(?!ST)[A-Z]\S* R(\d+), (.*?) ;", sass[: store.start()]))
+        stored.append([last_written.get(str(int(store[1]) + i), "").endswith(MINUS_ONES) for i in range(4)])
+
+    assert [True] * 4 in stored
+    for operand in re.findall(r"wgmma\.mma_async.*\}, \{(.*)\}", code.ptx):
+        assert len(set(operand.split(", "))) == 4

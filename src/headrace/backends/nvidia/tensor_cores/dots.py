@@ -12,7 +12,7 @@ from headrace.backends.nvidia.tensor_cores.scaled import scaled_mma_sync
 from headrace.layout import axis_bits, combine, log2
 from headrace.lower.context import Lowering, Rules, View
 from headrace.lower.ops.dots import scalar_dot
-from headrace.thread import Operand, Use
+from headrace.thread import Operand, ThreadBuilder, Use
 
 RULES = Rules()
 
@@ -81,6 +81,15 @@ class SharedOperand:
         return self.b.pair(self.b.add(self.low, offset >> 4), self.high, 32)
 
 
+def _without_repeats(b: ThreadBuilder, words: Words) -> Words:
+    """Each in a register of its own. If a `wgmma` names a constant's register twice, ptxas 13.5 makes the copy just
+    before the fence, and an earlier instruction with the same vector, such as a `stmatrix`, reads it unwritten."""
+    return [
+        b.pure("move", ir.U32, (word,), (32,), detail=place)[0] if word in words[:place] else word
+        for place, word in enumerate(words)
+    ]
+
+
 def _wgmma(cx: Lowering, op: ir.Dot) -> None:
     b, fragments = cx.b, Fragments(cx, op)
     warpgroups = fragments.layout.warps[2:]
@@ -104,12 +113,15 @@ def _wgmma(cx: Lowering, op: ir.Dot) -> None:
         f"{vector_operand(count, words)}, ${count + words}, ${count + words + 1}{scales}{transposes};"
     )
 
+    def a_words(result: int, depth: int) -> Words:
+        return _without_repeats(b, fragments.a_words(result, depth))
+
     def multiply(depths: Sequence[int], start: dict[int, Operand] | None, keep: Operand) -> dict[int, Operand]:
         """One group of instructions. All their registers are in place before the fence, as ptxas demands."""
         steps = []
         for depth in depths:
             for tile in tiles:
-                a = [left.at(fragments.index_in_a(tile[0], depth))] if left else fragments.a_words(tile[0], depth)
+                a = [left.at(fragments.index_in_a(tile[0], depth))] if left else a_words(tile[0], depth)
                 steps.append(
                     (tile, [*a, right.at(fragments.index_in_b(tile[0], depth)), keep if depth == depths[0] else 1])
                 )
