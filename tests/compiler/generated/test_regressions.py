@@ -238,3 +238,21 @@ def test_a_constant_that_is_both_stored_and_multiplied_is_written_before_it_is_s
     assert [True] * 4 in stored
     for operand in re.findall(r"wgmma\.mma_async.*\}, \{(.*)\}", code.ptx):
         assert len(set(operand.split(", "))) == 4
+
+
+@triton.jit
+def loads_before_its_loop(a, b, out, n):
+    left = tl.make_tensor_descriptor(a, [128, 64], [64, 1], [128, 64]).load([0, 0])
+    right = tl.make_tensor_descriptor(b, [64, 64], [64, 1], [64, 64]).load([0, 0])
+    acc = tl.zeros((128, 64), tl.float32)
+    for _ in tl.range(n, warp_specialize=True):
+        acc = tl.dot(left, right, acc)
+    tl.store(out + tile(128, 64), acc)
+
+
+def test_a_kernel_whose_producer_serves_no_loop_keeps_one_stage():
+    """With none, working out what a kernel that did not fit should give up divided by zero."""
+    code = check(loads_before_its_loop, whole(128, 64), whole(64, 64), blank(128, 64), 3, chip="sm_100")
+
+    assert code.done("warp specialisation")
+    assert code.expanded.launch.limits.stages == 1

@@ -35,7 +35,7 @@ def limit_channels(
     launch, footprint = kernel.launch, Footprint.of(kernel, target)
     if launch.limits != Limits():
         return
-    deepest = max(map(stages_of, footprint.trips), default=0)
+    deepest = max(map(stages_of, footprint.trips), default=1)
 
     def best_for(ctas: int, shallowest: int) -> Limits | None:
         candidates = _candidates(footprint, deepest, shallowest, target)
