@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from headrace.ir import Block, For, If, Op, Permute, Reshape, Value, While
@@ -95,6 +95,17 @@ class Uses:
             for user in self.users[value]
             for final in (self.users_through_views(user.result) if isinstance(user, Permute | Reshape) else [user])
         ]
+
+    def origins(self, value: Value, passes_on: Callable[[Op], bool]) -> Iterator[Op]:
+        """The ops that `value` comes from by way of loops, branches, and the ops that pass their operands on."""
+        pending, seen = [value], {value}
+        while pending:
+            op = (value := pending.pop()).op
+            sources = self.inflows.get(value, op.operands if op and passes_on(op) else [])
+            pending += [source for source in sources if source not in seen]
+            seen.update(sources)
+            if op and not sources:
+                yield op
 
     def closure(self, roots: Iterable[Op | Value], stop: Container[Value] = ()) -> set[Op | Value]:
         """`roots` and all that they need: the ops that compute their operands, and the control flow around them."""

@@ -32,11 +32,5 @@ def chain_dots(kernel: Kernel, warps: int, remarks: Remarks) -> None:
 
 def _follows_a_dot(operand: Value, uses: Uses) -> bool:
     """Whether it is computed element by element from a result of the tensor cores, and so has that layout."""
-    pending, seen = [operand], {operand}
-    for value in pending:
-        if isinstance(value.op, Dot) and value.op.unit != "fma":
-            return True
-        sources = uses.inflows.get(value, value.op.operands if isinstance(value.op, ir.Elementwise) else ())
-        pending += [source for source in sources if source not in seen]
-        seen.update(sources)
-    return False
+    origins = uses.origins(operand, lambda op: isinstance(op, ir.Elementwise))
+    return any(isinstance(op, Dot) and op.unit != "fma" for op in origins)

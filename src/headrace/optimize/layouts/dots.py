@@ -176,12 +176,4 @@ def _is_rolled(dot: Dot, uses: Uses) -> bool:
 
 def _origins(value: Value, uses: Uses) -> Iterator[Op]:
     """The ops that `value` comes from by way of loops, branches, casts and views."""
-    pending, seen = [value], {value}
-    while pending:
-        op = (value := pending.pop()).op
-        passes_on = isinstance(op, ir.Cast | ir.Bitcast | ir.Permute | ir.Copy)
-        sources = uses.inflows.get(value, op.operands if op and passes_on else [])
-        pending += [source for source in sources if source not in seen]
-        seen.update(sources)
-        if op and not sources:
-            yield op
+    return uses.origins(value, lambda op: isinstance(op, ir.Cast | ir.Bitcast | ir.Permute | ir.Copy))
