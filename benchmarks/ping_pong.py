@@ -31,7 +31,7 @@ from headrace.runtime import devices
 SIDES = [(128, 128), (64, 256), (256, 64), (64, 128), (128, 64)]
 CONFIGS = [(*sides, depth, stages) for sides, depth, stages in product(SIDES, (32, 64, 128), (2, 3, 4))]
 SIZES = [(2048, 2048), (2560, 1024), (3072, 1024), (4096, 256), (4096, 1024), (4096, 4096), (8192, 512)]  # M = N, K
-ALWAYS = {"ping_pong_waves": 0, "ping_pong_accumulator_bytes": 1, "shared_ring_bytes": 1}
+ALWAYS = {"ping_pong_accumulator_bytes": 1, "shared_ring_bytes": 1}
 
 
 class Way(NamedTuple):

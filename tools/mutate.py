@@ -73,14 +73,9 @@ def cases(stage_counts: list[int]) -> Iterator[tuple[str, Callable[[], object]]]
             with importlib.import_module("tuning").retuned("sm_90", multicast_waves=0):
                 one.build("cpu", *size).run(**one.configs[config])
 
-    def run_alternating(one: workload.Workload) -> None:
-        """Its last configuration gets two consumers, but only on a grid that would be slow to simulate."""
-        with importlib.import_module("tuning").retuned("sm_90", ping_pong_waves=0):
-            run_workload(one, -1)
-
     yield from ((one.name, partial(run_workload, one)) for one in workload.REGISTRY)
     short = next(one for one in workload.REGISTRY if one.name == "gemm/pointers short k")
-    yield f"{short.name}, alternating", partial(run_alternating, short)
+    yield f"{short.name}, alternating", partial(run_workload, short, -1)
     for name, case in vars(loops).items():
         for stages in stage_counts if name.startswith("case_") else ():
             yield f"loops/{name.removeprefix('case_')} {stages} stages", partial(case, "cpu", stages)

@@ -1,9 +1,13 @@
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import headrace as triton
 import headrace.language as tl
 from headrace import ir
+from headrace.targets import TARGETS
 from tests.support.compiling import blank, check, tile, whole
 from tests.support.tuning import retuned
 
@@ -40,7 +44,7 @@ def arguments(programs, rows, columns):
 def test_a_small_grid_is_doubled(rows, columns, halves):
     code = check(product, *arguments(3, rows, columns), grid=(3,), M=rows, N=columns, **DEFAULTS)
 
-    assert code.plan.parts == 2 and [dot.result.shape for dot in code.expanded.find(ir.Dot)] == [halves]
+    assert code.plan.parts == 2 and {dot.result.shape for dot in code.expanded.find(ir.Dot)} == {halves}
     assert len(code.plan.tensor_maps) >= 2
 
 
@@ -77,3 +81,32 @@ def test_a_tile_that_needs_more_warps_stays_whole_and_so_keeps_its_unit():
     code = check(product, *arguments(1, 128, 128), M=128, N=128, num_warps=1, **DEFAULTS)
 
     assert code.plan.parts == 1
+
+
+@triton.jit
+def of_any_rows(x, w, out, scales, n, stride, M):
+    acc, rows = tl.zeros([128, 128], tl.float32), tl.program_id(0) * 128 + tl.arange(0, 128)
+    for i in range(n):
+        left = tl.load(x + rows[:, None] * stride + i * 64 + tl.arange(0, 64))
+        acc = tl.dot(left, tl.load(w + i * 8192 + tile(64, 128)), acc)
+    tl.store(out + rows[:, None] * 128 + tl.arange(0, 128), acc * tl.load(scales + rows, rows < M)[:, None])
+
+
+def on_a_grid(stride, multiprocessors):
+    arrays = whole(128, stride), whole(128, 128), blank(128, 128), whole(128, dtype="float32")
+    with mock.patch.dict(TARGETS, sm_90=replace(TARGETS["sm_90"], multiprocessors=multiprocessors)):
+        return check(of_any_rows, *arrays, 2, stride, 101, **DEFAULTS)
+
+
+def test_a_ragged_row_of_scales_does_not_keep_a_small_grid_from_being_split():
+    assert on_a_grid(128, 132).plan.parts == 2
+
+
+def test_round_strides_do_since_a_kernel_has_only_one_preference():
+    code = on_a_grid(136, 132)
+
+    assert code.plan.parts == 1 and not code.refused
+
+
+def test_a_tile_whose_narrow_loads_would_spill_is_split_on_a_large_grid_too():
+    assert [on_a_grid(stride, 1).plan.parts for stride in (128, 136, 131)] == [1, 1, 2]

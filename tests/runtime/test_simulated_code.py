@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from compiling import blank, tile, whole
-from tuning import PING_PONG_AT_ANY_SIZE, retuned
+from tuning import retuned
 
 import headrace as triton
 import headrace.language as tl
@@ -60,9 +60,10 @@ def test_the_simulator_needs_no_assembler(simulated, monkeypatch):
     assert "setmaxnreg" in simulated()
 
 
-@pytest.mark.parametrize(("programs", "teams"), [(5, 2), (6, 3)])
-def test_guards_count_the_multiprocessors_of_the_chip(simulated, programs, teams):
-    with retuned("sm_90", **PING_PONG_AT_ANY_SIZE | {"ping_pong_waves": 1.5}):
+@pytest.mark.parametrize(("programs", "is_small"), [(4, True), (5, False)])
+def test_guards_count_the_multiprocessors_of_the_chip(simulated, programs, is_small):
+    with retuned("sm_90", brief_program_cycles=0):
+        alone = simulated()
         TARGETS["sm_90"] = replace(TARGETS["sm_90"], multiprocessors=4)
 
-        assert simulated(programs).count("setmaxnreg") == teams
+        assert (simulated(programs) == alone) == is_small

@@ -55,27 +55,41 @@ def linear(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr):
     tl.store(c + m[:, None] * N + n, acc, (m[:, None] < M) & (n < N))
 
 
-@pytest.mark.parametrize(
-    ("rows", "columns", "warps", "most"), [(128, 256, 8, 2), (16, 64, 4, 2), (16, 128, 4, 3), (128, 128, 4, 4)]
-)
-def test_no_code_is_compiled_twice_for_grids_of_different_sizes(finished, rows, columns, warps, most):
+TILES = [(128, 256, 8), (16, 64, 4), (16, 128, 4), (128, 128, 4), (64, 128, 4)]
+
+
+@pytest.mark.parametrize(("rows", "columns", "warps"), TILES)
+def test_grids_of_all_sizes_share_two_variants(finished, rows, columns, warps):
     kernel, arrays = triton.jit(linear), [np.empty(1 << 26, np.float16) for _ in range(3)]
-    shapes = list(product((16, 128, 512, 1024, 4096), (768, 4096, 6144, 11008), (768, 2048, 4096)))
+    shapes = list(product((16, 128, 512, 1024, 4096), (768, 4096, 4112, 6144, 11008), (64, 768, 2064, 4096)))
     random.Random(0).shuffle(shapes)
     with recording.started(dry=True):
         for m, n, k in shapes:
             grid = triton.cdiv(m, rows), triton.cdiv(n, columns)
             kernel[grid](*arrays, m, n, k, rows, columns, num_warps=warps, num_stages=4)
 
-    assert 1 < len(finished) == len({made.texts["ptx"] for made in finished}) <= most
+    assert len(finished) == len({made.texts["ptx"] for made in finished}) == 2
+
+
+@pytest.mark.parametrize(("rows", "columns", "warps"), TILES)
+@pytest.mark.parametrize("chip", ["sm_90", "sm_100"])
+def test_so_do_ragged_sizes_on_grids_of_all_sizes(finished, monkeypatch, chip, rows, columns, warps):
+    monkeypatch.setenv("HEADRACE_TARGET", chip)
+    kernel, arrays = triton.jit(linear), [np.empty(1 << 26, np.float16) for _ in range(3)]
+    with recording.started(dry=True):
+        for m, n, k in product((5, 500, 1000, 4099), (776, 777, 4104), (72, 4095, 4104)):
+            grid = triton.cdiv(m, rows), triton.cdiv(n, columns)
+            kernel[grid](*arrays, m, n, k, rows, columns, num_warps=warps)
+
+    assert len(finished) == 2
 
 
 def test_round_sizes_get_their_own_code_whatever_came_first(finished):
     kernel = triton.jit(gemm)
-    ragged, even = launch(kernel, 80, 80, 64), launch(kernel, 128, 128, 64)
+    ragged, even = launch(kernel, 80, 81, 64), launch(kernel, 128, 136, 64)
 
     assert len(finished) == 2 and len(even.plan.tensor_maps) > len(ragged.plan.tensor_maps)
-    assert launch(kernel, 128, 80, 64) is ragged and launch(kernel, 256, 64, 64) is even
+    assert launch(kernel, 128, 83, 64) is ragged and launch(kernel, 256, 72, 64) is even
 
 
 def test_a_size_that_cannot_be_round_does_not_spoil_the_others(finished):
@@ -83,10 +97,10 @@ def test_a_size_that_cannot_be_round_does_not_spoil_the_others(finished):
 
 
 def test_the_disk_cache_remembers_the_way_to_a_variant(finished, monkeypatch):
-    first = launch(triton.jit(gemm), 80, 80, 64)
+    first = launch(triton.jit(gemm), 80, 81, 64)
     monkeypatch.setattr(code, "translate", None)
 
-    assert first.refused and launch(triton.jit(gemm), 80, 80, 64).hash == first.hash
+    assert first.refused and launch(triton.jit(gemm), 80, 81, 64).hash == first.hash
 
 
 @triton.jit

@@ -171,13 +171,15 @@ class MockDriver:
         sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
         params = list(map(ctypes.string_at, (c_void_p * len(sizes)).from_address(pointers or 0), sizes))
         attributes = {given.id.name: given.value.cooperative for given in attributes_of(config)}
+        cluster = attributes.get("CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION")  # its first side is the same word
         block = config.blockDimX, config.blockDimY, config.blockDimZ
         launch = Launch(self.context & 255, grid, block, shared, int(config.hStream), attributes, params)
         self.launches.append(launch)
         self.clock += self.cost(launch)
         if self.simulate:
             memory = [simulate.Allocation("memory", start, size) for start, (_, size) in self.memory.items()]
-            simulate.load(function["ptx"]).launch(grid, params, memory, threads=block[0], shared_bytes=shared)
+            program = simulate.load(function["ptx"])
+            program.launch(grid, params, memory, threads=block[0], shared_bytes=shared, cluster=cluster)
         return 0
 
     def cuTensorMapEncodeTiled(self, out, dtype, rank, base, extents, pitches, box, steps, *modes):

@@ -5,7 +5,7 @@ from unittest import mock
 
 from headrace.targets import TARGETS
 
-PING_PONG_AT_ANY_SIZE = {"ping_pong_waves": 0, "ping_pong_accumulator_bytes": 1, "shared_ring_bytes": 1}
+PING_PONG_AT_ANY_SIZE = {"ping_pong_accumulator_bytes": 1, "shared_ring_bytes": 1}
 
 
 def retuned(chip, **thresholds):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from differential import run_script
+from pairing import pairings
 
 SECONDS_FOR_A_KERNEL = 60
 
@@ -38,14 +39,16 @@ class Outcome(NamedTuple):
 def _attempt(job: Job) -> Outcome:
     os.environ["HEADRACE_VERIFY"] = str(int(job.verify))
     try:
-        ran = run_script(job.script)
+        with pairings() as paired:
+            ran = run_script(job.script)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         words = re.sub(r"\S*\d\S*|`.*?`", "_", str(error).partition("\n")[0])[:50]
         kind = f"{type(error).__name__} in {Path(frame.filename).stem}.{frame.name}: {words}"
         return Outcome(Failure(kind, "".join(traceback.format_exception(error, limit=-4))))
     topics = [remark.topic for remark in ran.remarks if remark.outcome == "done"]
-    return Outcome(None, frozenset(topics + ["variant"] * bool(ran.refused)))
+    unused = set() if any(paired) else {"multicast"}  # its code is there, but this launch did not take it
+    return Outcome(None, frozenset(topics + ["variant"] * bool(ran.refused)) - unused)
 
 
 def _serve(pipe: Connection) -> None:

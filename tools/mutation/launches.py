@@ -28,6 +28,9 @@ class Launch:
     """What the memory holds at the start."""
     storage: np.ndarray | None = field(default=None, repr=False)
 
+    def cluster(self, plan: LaunchPlan) -> int:
+        return self.options.get("cluster", plan.cluster)
+
     def run(self, program: Program, checks: Checks) -> list[bytes]:
         """What the memory holds at the end."""
         fill(self.memory, self.initial)
@@ -49,11 +52,11 @@ def in_one_block(launch: Launch, plan: LaunchPlan) -> Iterator[Launch]:
     """For a persistent kernel: one block runs every program, and then some more if those are few."""
     if not plan.resident:
         return
-    alone = replace(launch, grid=(plan.cluster, 1, 1))
+    alone = replace(launch, grid=(launch.cluster(plan), 1, 1))
     if alone.grid != launch.grid:
         yield alone
     sizes = [int.from_bytes(param, "little") for param in launch.params[-3:]]
-    if math.prod(sizes) < _PROGRAMS_IN_A_ROW * plan.cluster:
+    if math.prod(sizes) < _PROGRAMS_IN_A_ROW * launch.cluster(plan):
         longer = (sizes[0] * _PROGRAMS_IN_A_ROW).to_bytes(4, "little")
         yield replace(alone, params=[*launch.params[:-3], longer, *launch.params[-2:]])
 
@@ -92,4 +95,4 @@ def with_overlaps(launch: Launch, plan: LaunchPlan, final: list[bytes]) -> Itera
             params = list(launch.params)
             params[output] = params[other] = both.address.to_bytes(8, "little")
             memory, initial = [*launch.memory, both], [*launch.initial, data]
-            yield Launch((plan.cluster, 1, 1), params, memory, launch.options, initial, storage)
+            yield Launch((launch.cluster(plan), 1, 1), params, memory, launch.options, initial, storage)

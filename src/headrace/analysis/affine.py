@@ -8,7 +8,8 @@ remainder, it is recorded as a *condition*: a bound that a launch can check.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from math import gcd, prod
@@ -23,6 +24,7 @@ from headrace.ir.intervals import limits
 from headrace.ir.plan import Expression, Round, Within, multiple_of
 
 _MOST_TERMS, _DEEPEST, _VAST = 32, 120, 1 << 62
+_ORDERS = "lt", "le", "gt", "ge"
 
 _Seen = tuple[Value, tuple[ir.Rearrangement, ...]]  # part of a mask, and the views that lead from it to the whole
 
@@ -83,6 +85,10 @@ class Affine:
             self._forms[value] = found
         return self._forms[value]
 
+    def suppose(self, forms: Mapping[Value, Form]) -> None:
+        """From now on these values have these forms. The caller answers for what differs."""
+        self._forms = dict(forms)
+
     def scalar(self, value: Value) -> Polynomial:
         """An integer as far as it can be taken apart, supposing that nothing wraps."""
         try:
@@ -92,28 +98,21 @@ class Affine:
 
     def bounds(self, mask: Value) -> list[Bound]:
         """The comparisons of which `mask` is the conjunction."""
-        found, seen = list[Bound](), set[_Seen]()
-        pending: list[_Seen] = [(mask, ())]
-        while pending:
-            value, views = part = pending.pop()
-            if part in seen:
-                continue
-            seen.add(part)
-            match op := value.op:
-                case ir.Binary(kind="and"):
-                    pending += (op.right, views), (op.left, views)
-                case ir.Broadcast() | ir.Reshape() | ir.Permute():
-                    pending.append((op.source, (op, *views)))
-                case ir.Hint():
-                    pending.append((op.source, views))
-                case ir.Compare(predicate="lt" | "le" | "gt" | "ge") if op.left.dtype.is_integer:
-                    found.append(self._bound(op, views))
-                case _:
-                    raise NotAffine("its mask is not just bounds on its indices")
+        return [self._bound(*part) for part in _conjuncts(mask)]
+
+    def bounds_among(self, mask: Value) -> list[Bound]:
+        """Those that `mask` implies, though it may ask for more."""
+        found = []
+        for part in _conjuncts(mask):
+            with suppress(NotAffine):
+                found.append(self._bound(*part))
         return found
 
-    def _bound(self, compare: ir.Compare, views: tuple[ir.Rearrangement, ...]) -> Bound:
-        left, right = (self._unwrapped(value, 0) for value in compare.operands)
+    def _bound(self, test: Value, views: tuple[ir.Rearrangement, ...]) -> Bound:
+        compare = test.op
+        if not isinstance(compare, ir.Compare) or compare.predicate not in _ORDERS or not compare.left.dtype.is_integer:
+            raise NotAffine("its mask is not just bounds on its indices")
+        left, right = map(self.exactly, compare.operands)
         sides = (left, right) if compare.predicate in ("lt", "le") else (right, left)
         lesser, greater = (reduce(_viewed, views, side.polynomial) for side in sides)
         slack = Polynomial.constant(compare.predicate in ("le", "ge"))
@@ -192,7 +191,7 @@ class Affine:
             self._recipes[self._made[key]] = b.ops
         return Polynomial.of(self._made[key])
 
-    def _unwrapped(self, value: Value, depth: int) -> Form:
+    def exactly(self, value: Value, depth: int = 0) -> Form:
         """The form of an integer, with the condition under which it is its very value."""
         form = self.form(value, depth)
         match list(form.polynomial):
@@ -222,9 +221,9 @@ class Affine:
                 return self.form(op.source, depth)
             case ir.Cast() if op.source.dtype.is_integer and op.source.dtype is not ir.I1:
                 widens = op.dtype.bits > op.source.dtype.bits
-                return self._unwrapped(op.source, depth) if widens else self.form(op.source, depth)
+                return self.exactly(op.source, depth) if widens else self.form(op.source, depth)
             case ir.Offset():
-                widened = self.form if op.offset.dtype.bits == 64 else self._unwrapped
+                widened = self.form if op.offset.dtype.bits == 64 else self.exactly
                 return self.form(op.pointer, depth).combined(operator.add, widened(op.offset, depth))
             case ir.Binary(kind="add" | "sub" | "mul"):
                 return self.form(op.left, depth).combined(getattr(operator, op.kind), self.form(op.right, depth))
@@ -237,7 +236,7 @@ class Affine:
 
     def _remainder(self, op: ir.Binary, depth: int) -> Form | None:
         """`(start + i) % n` is `start % n + i` if whole tiles fit in both `start` and `n`."""
-        dividend, divisor = self.form(op.left, depth), self._unwrapped(op.right, depth)
+        dividend, divisor = self.form(op.left, depth), self.exactly(op.right, depth)
         along = [atom for atom in dividend.polynomial.atoms if isinstance(atom, Coordinate)]
         if len(along) != 1 or not all(map(self.is_fixed, divisor.polynomial.atoms)):
             return None
@@ -300,6 +299,25 @@ class Affine:
             return any(self.varies_in(loop, value) for value in operands if value in self._uses.block)
         owner = self._uses.owner.get(self._uses.block[atom])
         return owner is not None and loop in (owner, *self._uses.enclosing(owner))
+
+
+def _conjuncts(mask: Value) -> Iterator[_Seen]:
+    pending: list[_Seen] = [(mask, ())]
+    seen = set[_Seen]()
+    while pending:
+        value, views = part = pending.pop()
+        if part in seen:
+            continue
+        seen.add(part)
+        match op := value.op:
+            case ir.Binary(kind="and"):
+                pending += (op.right, views), (op.left, views)
+            case ir.Broadcast() | ir.Reshape() | ir.Permute():
+                pending.append((op.source, (op, *views)))
+            case ir.Hint():
+                pending.append((op.source, views))
+            case _:
+                yield part
 
 
 def _viewed(polynomial: Polynomial, view: ir.Rearrangement) -> Polynomial:

@@ -131,7 +131,7 @@ def emit(job: Job, texts: dict[str, str], checked: bool = False) -> Compilation:
         tuple(sorted(launch.assumed, key=repr)),
         ir.host_tensor_maps(kernel),
         launch.scratch_bytes,
-        cluster=2 if launch.multicast or launch.mma_pairs else launch.ctas,
+        cluster=2 if launch.mma_pairs else launch.ctas,
         resident=launch.resident if launch.persistent and not launch.stealing else 0,
         speculative=launch.speculative,
         sharers=sharers,
@@ -139,6 +139,7 @@ def emit(job: Job, texts: dict[str, str], checked: bool = False) -> Compilation:
         prints=machine.prints_of(kernel),
         longest_round=launch.longest_round,
         parts=launch.parts,
+        paired_if=launch.paired_if,
     )
     texts[machine.language] = machine.print(lowered.code, plan, job.remarks)
     return Compilation(plan, texts, tuple(job.remarks.entries), lowered)

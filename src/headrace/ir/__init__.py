@@ -22,7 +22,7 @@ from headrace.ir.arithmetic import (
 )
 from headrace.ir.assembly import Trait
 from headrace.ir.builder import Builder, constant_of, is_splat
-from headrace.ir.cluster import AllShares, ClusterBarrier, CtaRank, Exchange, OwnShare, Reshare
+from headrace.ir.cluster import AllShares, ClusterBarrier, CtaRank, Exchange, IsPaired, OwnShare, Reshare
 from headrace.ir.control import Control, Copy, For, Hint, If, Partitions, Promise, Team, While
 from headrace.ir.core import OPS, Block, Effect, Kernel, Op, Placement, Value
 from headrace.ir.diagnostics import (

@@ -8,7 +8,7 @@ from typing import Literal
 
 from headrace.ir.builder import Builder
 from headrace.ir.core import Effect, Op, Value, op
-from headrace.ir.types import I32, Shape, Tile, Type
+from headrace.ir.types import I1, I32, Shape, Tile, Type
 from headrace.layout import Sharing
 
 
@@ -20,6 +20,14 @@ class CtaRank(Op):
 
     def infer(self) -> Iterable[Type]:
         return (Tile((), I32),)
+
+
+@op("is_paired")
+class IsPaired(Op):
+    """Whether the launcher has put the CTAs in pairs, for multicast."""
+
+    def infer(self) -> Iterable[Type]:
+        return (Tile((), I1),)
 
 
 @op("exchange")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from headrace.ir.plan import Guard
+from headrace.ir.plan import Guard, Within
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Launch:
     persistent: bool = False  # whether each CTA runs many programs, one after the other
     ping_pong: bool = False  # whether two teams of consumers take those programs alternately
     halves: bool = False  # whether two teams each take half of a program's rows, and ping-pong at the MMA warp
-    multicast: bool = False  # whether CTAs come in pairs that share TMA loads
+    paired_if: Within | None = None  # the launches whose CTAs come in pairs that share TMA loads
     mma_pairs: bool = False  # whether CTAs come in pairs, of which the first issues the MMAs of both
     stealing: bool = False  # whether the whole grid is launched, and CTAs take over programs that have not started
     longest_round: int = 0  # if CTAs come in rounds, the most programs that one runs

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,19 +60,31 @@ class Within:
 
 @dataclass(frozen=True)
 class Round(Within):
-    """A guard that a size is a multiple of something. Any mixture of these may fail, and each would need a variant. So
-    they stand or fall together: a kernel has one variant for round sizes, and one that assumes none."""
+    """A guard that a size is a multiple of something."""
 
 
 @dataclass(frozen=True)
 class Crowded(Within):
-    """A guard that only a grid of at most so many `waves` can fail. Such a grid is too small for any guard that asks
-    for more, so refusing one refuses those too, and costs no further variant."""
+    """A guard that only a grid of at most so many `waves` can fail."""
 
     waves: float
 
 
+@dataclass(frozen=True)
+class Short(Within):
+    """A guard that no program runs for long."""
+
+
+@dataclass(frozen=True)
+class Pairable(Within):
+    """A guard that the programs can run two by two."""
+
+
 Guard = Disjoint | Addressable | Compact | Within
+
+Preference = Round | Crowded | Short | Pairable
+"""The guards that everyday launches fail. Each mixture of failures would need a variant, so a kernel may assume only
+one of these kinds, and they stand or fall together: there is one variant that assumes them, and one that does not."""
 
 
 def at_least_waves(waves: float) -> Crowded:
@@ -84,11 +94,6 @@ def at_least_waves(waves: float) -> Crowded:
     if denominator > 1:
         fewest = ("div", "i64", fewest, ("constant", denominator))
     return Crowded(("sub", "i64", PROGRAMS, fewest), 0, 1 << 62, float(waves))
-
-
-def fewest_waves(guards: Iterable[Guard]) -> float:
-    """The least that any of these asks for."""
-    return min((guard.waves for guard in guards if isinstance(guard, Crowded)), default=math.inf)
 
 
 def on_gpu_with(multiprocessors: int, expression: Expression) -> Expression:
@@ -155,6 +160,7 @@ class LaunchPlan:
     the first axis, and pass the grid's three sizes as last parameters (i32). The CTAs share out its programs.
     Before all else, guards included, multiply the grid's first side by `parts`.
     With `longest_round`, launch several rounds of so many CTAs, along the second axis: see `rounds_for`.
+    A launch that meets `paired_if` is quicker with an even number of CTAs, in clusters of two. No other may have those.
     With `sharers`, each warp of a CTA runs a program of its own: divide the grid's first axis by that, rounding up,
     and pass the grid's sizes likewise.
     A `speculative` kernel has teams or an order of dots that no loop asked for: if it spills, compile it without.
@@ -175,6 +181,7 @@ class LaunchPlan:
     prints: tuple[Printed, ...] = ()
     longest_round: int = 0
     parts: int = 1
+    paired_if: Within | None = None
 
     @property
     def takes_grid(self) -> bool:

@@ -244,6 +244,7 @@ class AllocMbarriers(Op):
     arrivals: int = 1
     mbarrier_ordered: bool = False
     passes_tmem: bool = False  # whether threads hand tensor memory over by arriving at them
+    paired: bool = False  # whether, in a pair of CTAs, each makes that many arrivals
 
     def infer(self) -> Iterable[Type]:
         self.require(self.slots > 0 and 0 < self.arrivals < 1 << 20, "needs a slot, and from 1 to 2**20 - 1 arrivals")

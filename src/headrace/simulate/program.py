@@ -66,6 +66,7 @@ class Program:
         *,
         threads: int | Sequence[int] | None = None,
         shared_bytes: int = 0,
+        cluster: int | None = None,
         checks: Checks | None = None,
         multiprocessors: int | None = None,
         trial: Trial | None = None,
@@ -74,14 +75,15 @@ class Program:
 
         `params` has the bytes of each parameter, and `memory` all that the kernel may touch. `threads` defaults to the
         kernel's `.reqntid`, `shared_bytes` is the dynamic shared memory, and `checks` defaults to the environment's.
+        A `cluster` is so many blocks along the first axis, for a kernel without `.reqnctapercluster`.
         With `multiprocessors`, only as many blocks run at once as those could hold.
         """
         decoder, extents, block = self._decoder, _three("the grid", grid), self._block_extents(threads)
-        cluster = _three("the cluster", decoder.directives.get("reqnctapercluster", ()))
+        group = _three("the cluster", decoder.directives.get("reqnctapercluster", (cluster or 1,)))
         if any(extent > most for extent, most in zip(extents, _LARGEST_GRID, strict=True)):
             raise LaunchError(f"the grid {extents} is larger than {_LARGEST_GRID}")
-        if not 1 <= math.prod(cluster) <= _LARGEST_CLUSTER or any(map(int.__mod__, extents, cluster)):
-            raise LaunchError(f"the grid {extents} cannot be cut into clusters of {cluster} blocks")
+        if not 1 <= math.prod(group) <= _LARGEST_CLUSTER or any(map(int.__mod__, extents, group)):
+            raise LaunchError(f"the grid {extents} cannot be cut into clusters of {group} blocks")
         parameters, shape = self._pack(params), block_shape(math.prod(block))
         start = decoder.file.starter(Arguments(parameters, block, shared_bytes))
         kernel = decoder.kernel(self.name, start, shape.warp_count, shared_bytes)
@@ -90,7 +92,7 @@ class Program:
         own = Allocation("the kernel's parameters", parameters.ctypes.data, len(parameters), writable=False)
         space = GlobalMemory([*memory, *decoder.globals, own])
         room = multiprocessors and multiprocessors * _blocks_that_fit(shape.size, len(kernel.shared))
-        Launch(kernel, extents, cluster, shape, space, checks or Checks.from_environment(), room, trial).run()
+        Launch(kernel, extents, group, shape, space, checks or Checks.from_environment(), room, trial).run()
 
     def _block_extents(self, threads: int | Sequence[int] | None) -> tuple[int, int, int]:
         required, most = (self._decoder.directives.get(name) for name in ("reqntid", "maxntid"))

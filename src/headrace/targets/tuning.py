@@ -156,9 +156,8 @@ class Tuning:
     short_program_cycles: int = 16384  # with more, what a CTA's start costs is less than what such rounds leave uneven
     sorted_waves: int = 3  # of longer programs, which start in the order of their lengths; the L2 cache holds so many
     two_resident_waves: float = 1.5  # from which a stage is given up for a second resident CTA
-    multicast_waves: float = 1  # beyond which CTAs may share TMA loads; a smaller grid is not worth a variant
+    multicast_waves: float = 1  # beyond which CTAs may share TMA loads
     pair_waves: float = 1  # from which two CTAs share their MMAs; never measured
     narrowest_pair: int = 128  # columns of such an MMA; never measured
-    ping_pong_waves: float = 3  # from which two consumers alternate between programs
     ping_pong_accumulator_bytes: int = 65536  # the least that makes an epilogue worth hiding
     ping_pong_arithmetic_share: float = 1 / 4  # of the dots' time; with more, one warpgroup cannot keep them busy

@@ -12,7 +12,7 @@ back end prints; `dtype` is that of the operands.
     "pair"          low, high: two registers as one of twice the width; `dtype` is the unsigned type of a half
     "halves"        the reverse, with two results
     "thread_id"; "program_id", "num_programs", "param" with the axis or index in `detail`
-    "cta_id", "num_ctas"
+    "cta_id", "num_ctas", "cluster_size"
     "region"        the 32-bit address of the region of shared memory in `detail`
     "load_shared"   address; results of `dtype` from consecutive places, `detail` bytes further on
     "store_shared"  address, then the values, likewise

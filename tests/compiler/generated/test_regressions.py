@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from compiling import blank, check, tile, whole
 from differential import Alias, Described, Matrix, compare
+from pairing import pairings
 from tuning import retuned
 
 import headrace as triton
@@ -125,10 +126,10 @@ def own_rows(a, b, c, K, lda):
 
 def test_paired_ctas_that_share_no_tile_release_their_slots_safely():
     arrays = whole(512, 336), whole(320, 32), blank(512, 32)
-    with retuned("sm_90", multicast_waves=0):
-        code = check(own_rows, *arrays, 320, 336, grid=(4,), num_warps=8, infer_boxes=True, specialize=True)
+    with retuned("sm_90", multicast_waves=0), pairings() as launches:
+        check(own_rows, *arrays, 320, 336, grid=(4,), num_warps=8, infer_boxes=True, specialize=True)
 
-    assert code.plan.cluster == 2
+    assert set(launches) == {True}
 
 
 @triton.jit

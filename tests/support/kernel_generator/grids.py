@@ -22,6 +22,9 @@ class Grids(Observers):
         """Whether it is to be a product with nothing about it that stops an optimisation."""
         return self.one_in(3)
 
+    def is_ragged(self):
+        return self.one_in(2)
+
     def is_causal(self):
         return self.one_in(3) and not self.plain
 
@@ -69,7 +72,7 @@ class Grids(Observers):
     def choose_sizes(self):
         self.choose_tile()
         self.choose_counts()
-        self.sums, self.ragged = {I8: I32, F64: F64}.get(self.operands, F32), self.one_in(2)
+        self.sums, self.ragged = {I8: I32, F64: F64}.get(self.operands, F32), self.is_ragged()
         lacking = (self.lack(axis) * self.ragged for axis in range(3))
         whole = self.tiles[0] * self.m, self.tiles[1] * self.n, self.trips * self.k
         self.sizes = M, N, K = [size - lack for size, lack in zip(whole, lacking, strict=True)]
@@ -132,6 +135,14 @@ class Grids(Observers):
         with self.before(self.loops[0] if self.loops else None):
             return self.let("d", f"tl.make_tensor_descriptor({base}, {fields})"), None
 
+    def wraps(self):
+        """Whether an operand's index is kept in bounds without a mask."""
+        return self.one_in(3)
+
+    def wrapped(self, index, size):
+        forms = f"({index} % {size})", f"tl.where({index} < {size}, {index}, 0)", f"tl.minimum({index}, {size} - 1)"
+        return self.pick(forms[0], *forms)
+
     def operand(self, outer, number, side, size, text, transposed, type=None):
         """A function that loads a tile of `side` by the depth, or its transpose. Pairs are packed along the depth."""
         type, flip = type or self.operands, slice(None, None, -1 if transposed else 1)
@@ -141,8 +152,8 @@ class Grids(Observers):
         base, stride = self.matrix(type, *(size, self.sizes[2] >> packed)[flip], (side, depth)[flip])
         if stride is None:
             return lambda k: f"{base}.load([{', '.join([f'{number} * {side}', k + halved][flip])}])"
-        wraps = self.one_in(3) and not (self.plain and self.ragged)
-        index = f"({outer} % {text})" if wraps else outer
+        wraps = self.wraps()
+        index = self.wrapped(outer, text) if wraps else outer
         if wraps and not transposed and self.one_in(2):  # untrue of a ragged tile, but harmless on a row's number
             index = f"tl.max_contiguous(tl.multiple_of({index}, {side}), {side})"
         along, across = ("[:, None]", "[None, :]")[flip]

@@ -3,6 +3,8 @@
 Each class settles only what its optimisation needs. Types, masks, descriptors and the rest are drawn as ever.
 """
 
+from differential import Matrix
+
 from .chunks import Chunks
 from .grids import Grids, Rows
 from .scaled import Scaled
@@ -57,6 +59,64 @@ class Triangular(_Plain):
 
     def wanted_options(self):
         return {"eager": None}
+
+
+class Wrapped(_Plain):
+    """Wrapped indices load surplus rows. In half of these kernels those matter, and so TMA may not clip them."""
+
+    may_describe = False
+
+    def is_ragged(self):
+        return True
+
+    def lack(self, axis):
+        return self.pick(0, 16) if axis == 2 else self.pick(16, 16, 32, 8, 5 if axis == 0 else 16)
+
+    def wraps(self):
+        return not self.one_in(4)
+
+    def write(self, value):
+        (M, N, _), axis = self.sizes, self.pick(0, 1)
+        index, size, lift = [("rows", self.M, "[:, None]"), ("columns", self.N, "[None, :]")][axis]
+        limits, more = [self.M, self.N], self.pick(0, 0, 0, 1, 16)
+        limits[axis] = f"{size} + {more}" if more else size
+        vector = self.parameter(Matrix("int32", 1, 512 + M + N, 512 + M + N, low=0, high=3), "X")
+        loaded = f"tl.load({vector} + {self.wrapped(index, size)})"
+        terms = [
+            "0",
+            f"{loaded}{lift}",
+            f"tl.load({vector} + {loaded}){lift}",
+            f"tl.max({value}, {1 - axis}){lift}",
+            f"tl.max({value}, {axis}, keep_dims=True)",
+            f"tl.flip({value}, {axis})",
+            *[f"{value}.T", f"tl.min({value}, {axis}){lift}"] * (self.m == self.n),
+        ]
+        stride = -(-N // 16) * 16 + 16
+        out = self.parameter(Matrix(self.sums.name, M + 16, N + 16, stride), "X")
+        at = f"{out} + rows[:, None] * {self.number(stride)} + columns"
+        mask = f"(rows < {limits[0]})[:, None] & (columns < {limits[1]})"
+        store = self.pick("tl.store", "tl.store", "tl.atomic_add") if self.order != "repeating loop" else "tl.store"
+        self.emit(f"{store}({at}, {value} + {self.pick('0', *terms)}, {mask})")
+
+
+class Unaligned(_Plain):
+    """Rows of an odd length, whose narrow loads need so many registers that the tiles are split."""
+
+    may_describe = False
+
+    def choose_tile(self):
+        self.warps, self.m, self.n = self.pick((4, 128, 128), (8, 128, 256), (8, 128, 128), (4, 64, 256))
+        self.operands, self.k = self.pick(F16, BF16), self.pick(32, 64)
+
+    def choose_counts(self):
+        self.tiles, self.trips = (self.pick(1, 2), 1), self.pick(2, 3)
+
+    def matrix(self, type, height, width, block):
+        stride = width + self.pick(1, 3, 2)
+        return self.parameter(Matrix(type.name, height, width, stride), "X"), self.number(stride)
+
+    def wanted_options(self):
+        return {"choose_counts": None}
 
 
 class Exact(Grids):
@@ -154,12 +214,13 @@ class AlignedStreams(Streams):
 
 
 _SHARES = {
-    ("sm_10", "sm_11"): {Paired: 21, ShuffledScales: 20, TallSequences: 19, AlignedStreams: 6},
+    ("sm_10", "sm_11"): {Paired: 21, ShuffledScales: 20, TallSequences: 19, AlignedStreams: 6, Wrapped: 4},
     ("sm_12",): {Scaled: 34, AlignedStreams: 6},
     ("gfx95",): {Scaled: 34, OverlappedSequences: 26},
     ("gfx",): {OverlappedSequences: 16},
     ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 2, Tf32Sequences: 2, Chunks: 3},
-    ("",): {Rows: 6, Exact: 2, SmallGrid: 4, Triangular: 2, Crowded: 1, Tf32Sequences: 2, Chunks: 4},
+    ("",): {Rows: 6, Exact: 2, SmallGrid: 4, Triangular: 2, Crowded: 1, Tf32Sequences: 2, Chunks: 4}
+    | {Wrapped: 8, Unaligned: 1},
 }
 
 

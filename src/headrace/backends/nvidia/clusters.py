@@ -26,6 +26,11 @@ def cta_rank(cx: Lowering, op: ir.CtaRank) -> None:
     cx[op.result] = [_rank(cx, op.ctas)]
 
 
+@RULES.rule(ir.IsPaired)
+def is_paired(cx: Lowering, op: ir.IsPaired) -> None:
+    cx[op.result] = [roles.is_paired(cx)]
+
+
 @RULES.rule(ir.Exchange)
 def exchange(cx: Lowering, op: ir.Exchange) -> None:
     b, layout, dtype = cx.b, cx.layout(op.source), op.source.dtype

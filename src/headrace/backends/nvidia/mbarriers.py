@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from headrace import ir
-from headrace.backends.nvidia.roles import cta_rank, first_warp, in_block, issuing_thread
+from headrace.backends.nvidia.roles import cta_rank, first_warp, in_block, is_paired, issuing_thread
 from headrace.ir import U32, Value
 from headrace.lower.context import Lowering, Rules, View
 from headrace.lower.memory.warp_barriers import MBARRIER
@@ -45,9 +45,9 @@ def alloc_mbarriers(cx: Lowering, op: ir.AllocMbarriers) -> None:
 
     def initialise() -> None:
         for ring in rings:
+            arrivals = b.mul(b.special("cluster_size", None) if ring.paired else 1, ring.arrivals)
             for slot in range(ring.slots):
-                text = f"mbarrier.init.shared::cta.b64 [$0+{8 * slot}], {ring.arrivals};"
-                b.asm(text, [cx.views[ring.result].address])
+                b.asm(f"mbarrier.init.shared::cta.b64 [$0+{8 * slot}], $1;", [cx.views[ring.result].address, arrivals])
 
     b.branch(issuing_thread(cx), initialise, uniform=False)
 
@@ -90,4 +90,4 @@ def arrive(cx: Lowering, op: ir.MbarrierArrive) -> None:
     if op.paired:  # second, or the peer could refill, and its readers be counted here before we are
         theirs = in_block(cx, mbarrier, b.xor(cta_rank(cx), 1))
         # With a `.release.cluster` here, a whole GEMM is slower by two fifths.
-        b.asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", [theirs], when=speaker)
+        b.asm("mbarrier.arrive.shared::cluster.b64 _, [$0];", [theirs], when=b.and_(speaker, is_paired(cx), 1))

@@ -25,6 +25,13 @@ def cta_rank(cx: Lowering) -> Reg:
     return rank
 
 
+def is_paired(cx: Lowering) -> Operand:
+    """Whether this CTA is one of a pair. For multicast, each launch decides that."""
+    if cx.kernel.launch.mma_pairs:
+        return 1
+    return cx.b.compare("eq", U32, cx.b.special("cluster_size", None), 2)
+
+
 def cta_group(cx: Lowering) -> str:
     """Every `tcgen05` instruction of a kernel must name the same."""
     return f"cta_group::{1 + cx.kernel.launch.mma_pairs}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from headrace import ir
-from headrace.backends.nvidia.roles import elected
+from headrace.backends.nvidia.roles import elected, is_paired
 from headrace.ir import U32
 from headrace.lower.context import Lowering, Rules
 
@@ -37,7 +37,7 @@ def team(cx: Lowering, op: ir.Team) -> None:
         b.branch(b.compare("lt", U32, cx.warp, op.first_warp + op.warps) if has_spare_warps else 1, work)
         # A CTA must outlive the other's arrivals at it. Those come from consumers, and ended threads need not arrive.
         if any(arrival.paired for arrival in op.body.find(ir.MbarrierArrive)):
-            b.asm("barrier.cluster.arrive;\n\tbarrier.cluster.wait;")
+            b.branch(is_paired(cx), lambda: b.asm("barrier.cluster.arrive;\n\tbarrier.cluster.wait;"))
         b.asm("ret;")
 
     def prefetch_maps() -> None:
@@ -48,7 +48,7 @@ def team(cx: Lowering, op: ir.Team) -> None:
         if ir.host_tensor_maps(cx.kernel):  # the second warp does that while the first initialises the mbarriers
             b.branch(b.and_(elected(cx), b.compare("eq", U32, cx.warp, 1), 1), prefetch_maps, uniform=False)
         # Every team sees the mbarriers initialised. Only a `.relaxed` arrival would need a fence.mbarrier_init.
-        b.emit("cluster_barrier" if op.paired else "barrier")
+        b.branch(is_paired(cx) if op.paired else 0, lambda: b.emit("cluster_barrier"), lambda: b.emit("barrier"))
     b.branch(b.compare("lt", U32, b.sub(cx.warp, op.first_warp), op.next_warp - op.first_warp), group, final=True)
     cx.warps, cx.thread, cx.warp = whole
 

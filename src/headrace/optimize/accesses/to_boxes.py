@@ -24,6 +24,7 @@ from headrace.optimize.accesses.hints import alignment_without_hints
 from headrace.optimize.accesses.pages import PageFinder, is_gathered
 from headrace.optimize.accesses.revisits import advance_in, rows_apart
 from headrace.optimize.accesses.windows import WindowFinder
+from headrace.optimize.accesses.wraps import Clips, unwrap_indices
 from headrace.targets import Target
 
 _FARTHEST = 1 << 40  # elements
@@ -36,7 +37,8 @@ def infer_boxes(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks
     alignment = alignment_without_hints(kernel)
     uses, edits = Uses(kernel.body), Edits(kernel.body)
     launch = LaunchExpressions(kernel)
-    finder = _Finder(Affine(uses, launch), alignment, bool(kernel.find(ir.CtaRank)))
+    affine = Affine(uses, launch)
+    finder = _Finder(affine, alignment, unwrap_indices(kernel, uses, affine), bool(kernel.find(ir.CtaRank)))
     windows = WindowFinder(RunningAffine(uses, launch, alignment), alignment, kernel.params)
     pages = cache(partial(PageFinder, kernel, uses, launch, edits, target))
 
@@ -78,7 +80,8 @@ def infer_boxes(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks
             else:
                 remarks.missed(access.location, "TMA copy", str(refusal))
         else:
-            convert(access, box, finder.affine, "a box")
+            if convert(access, box, affine, "a box") and access in finder.clips:
+                remarks.done(access.location, "clipped wrap", "what its wrapped indices load is never stored")
     # Windows pay in loops. One that is copied once only joins those, so as not to be all that a kernel needs TMA for.
     in_loops = [convert_ragged(access) for access in ragged if uses.innermost_loop(access)]
     for access in (access for access in ragged if not uses.innermost_loop(access)):
@@ -131,9 +134,9 @@ def _candidates(
 
 
 class _Finder(Finder):
-    def __init__(self, affine: Affine, alignment: Alignment, in_cluster: bool) -> None:
+    def __init__(self, affine: Affine, alignment: Alignment, clips: Clips, in_cluster: bool) -> None:
         super().__init__(affine, alignment)
-        self.in_cluster = in_cluster
+        self.clips, self.in_cluster = clips, in_cluster
 
     def box(self, access: ir.Access) -> Box:
         if isinstance(access, ir.Load) and not _reads_zeros(access):
@@ -142,7 +145,8 @@ class _Finder(Finder):
         assert form.root is not None
         axes, rest = self.tile_axes(form.polynomial, access.pointer.shape)
         conditions = list(form.conditions)
-        for bound in sorted(self.affine.bounds(access.mask) if access.mask else [], key=_is_lower):
+        bounds = self.affine.bounds(access.mask) if access.mask else []
+        for bound in sorted(bounds + self.clips.get(access, []), key=_is_lower):
             rest = self.clip(axes, bound, rest)
             conditions += bound.conditions
         rest = self.place_offsets(axes, rest, unit)

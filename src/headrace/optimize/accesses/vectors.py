@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from math import prod
+from typing import NamedTuple
 
 from headrace import ir
 from headrace.analysis import Alignment, Guards, LaunchExpressions, Uses
+from headrace.analysis.footprint import dot_loops
 from headrace.ir import Block, Kernel, Remarks, Value, Vector
 from headrace.ir.plan import Round, Within, multiple_of
 from headrace.optimize.accesses.sums import pin_folds, rounding_folds
@@ -31,6 +34,19 @@ def prove_vectors(kernel: Kernel, guards: Guards) -> None:
         access.vector = vector
 
 
+class Foresight(NamedTuple):
+    """What `prove_vectors` will find."""
+
+    wants_round_sizes: bool
+    vectors: Mapping[ir.Access, Vector | None]
+
+
+def foresee_vectors(kernel: Kernel, guards: Guards) -> Foresight:
+    proof = _Proof(kernel, guards, {})
+    factors = _useful_factors(kernel, guards, proof)
+    return Foresight(bool(factors), (_Proof(kernel, guards, factors) if factors else proof).vectors)
+
+
 class _Proof:
     """The vectors that would follow if some parameters had these `factors`, and the guards that they need besides."""
 
@@ -48,19 +64,29 @@ class _Proof:
 
 
 def _useful_factors(kernel: Kernel, guards: Guards, plain: _Proof) -> dict[Value, int]:
-    """Rows of 1,000 elements are as good as rows of 1,024, if launches check. Only what widens an access is asked."""
+    """Rows of 1,000 elements are as good as rows of 1,024, if launches check. Only what widens an access is asked.
+
+    Beside a loop of dots, a row of scales or biases is not worth the kernel's one preference.
+    """
     narrow = [access for access, vector in plain.vectors.items() if is_narrow(access, vector)]
+    if narrow and dot_loops(kernel):
+        narrow = [access for access in narrow if prod(access.pointer.shape) > max(access.pointer.shape)]
     if not narrow:
         return {}
     factors = dict.fromkeys(_sizes_behind(narrow, kernel), _LARGEST_FACTOR)
     if not factors or not guards.allow(_guards_for(kernel, factors)):
         return {}
-    best = _Proof(kernel, guards, factors).vectors
-    if best == plain.vectors:
+
+    def vectors_with(factors: Mapping[Value, int]) -> list[Vector | None]:
+        proof = _Proof(kernel, guards, factors) if factors else plain
+        return [proof.vectors[access] for access in narrow]
+
+    best = vectors_with(factors)
+    if best == vectors_with({}):
         return {}
     for size in list(factors):
         others = {other: factor for other, factor in factors.items() if other is not size}
-        if others and _Proof(kernel, guards, others).vectors == best:
+        if others and vectors_with(others) == best:
             factors = others
     narrowest = min(ir.pointee_of(access.pointer).itemsize for access in narrow)
     return dict.fromkeys(factors, min(WIDEST_ACCESS // narrowest, _LARGEST_FACTOR))

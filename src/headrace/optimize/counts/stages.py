@@ -55,7 +55,7 @@ def deepen_streams(kernel: Kernel, target: Target, guards: Guards, remarks: Rema
 
 def is_alone_by_grid(kernel: Kernel, target: Target, guards: Guards) -> bool:
     """Whether a launch has shown that there is a multiprocessor for each program, whose memory it may then fill."""
-    return not observer_of(kernel, Aspect.RESIDENCY) and not guards.assume(crowded_or_brief(kernel, 1, target))
+    return not observer_of(kernel, Aspect.RESIDENCY) and guards.grid_is_small(crowded_or_brief(kernel, 1, target))
 
 
 def is_stream(loop: For, target: Target) -> bool:
@@ -83,7 +83,7 @@ def report_shallower(kernel: Kernel, deepest: int, stages: int, remarks: Remarks
 def trade_stage_for_cta(kernel: Kernel, stages: int, target: Target, guards: Guards, remarks: Remarks) -> bool:
     """A lone warpgroup leaves the multiprocessor idle whenever it waits, so a second CTA is worth a stage, if the
     grid has one to offer."""
-    if not guards.assume(at_least_waves(target.tuning.two_resident_waves)):
+    if not guards.checked or guards.grid_is_small(at_least_waves(target.tuning.two_resident_waves)):
         return False
     remarks.done(kernel.location, "occupancy", f"{stages} stages, so that two CTAs share a multiprocessor")
     return True

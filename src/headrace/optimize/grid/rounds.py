@@ -16,10 +16,10 @@ from headrace.analysis.footprint import dot_loops
 from headrace.analysis.launch import unproved
 from headrace.ir import Builder, Kernel, Value
 from headrace.ir.intervals import bounds
-from headrace.ir.plan import PROGRAMS, Within
+from headrace.ir.plan import PROGRAMS, Short
 from headrace.targets import Target
 
-_IN_FEW_ROUNDS = Within(PROGRAMS, 0, 1 << 18)  # so that they fit the grid's second axis
+_IN_FEW_ROUNDS = Short(PROGRAMS, 0, 1 << 18)  # so that they fit the grid's second axis
 _TURN = 5  # odd, as the numbers of CTAs and the sides of grids seldom are
 
 
@@ -35,7 +35,7 @@ def assume_short_programs(kernel: Kernel, target: Target, guards: Guards) -> boo
         return False
     if bounds(cycles, [1] * len(kernel.params), (1, 1, 1))[1] > most:  # nothing but memory bounds a loop
         return False
-    needed = unproved([Within(cycles, 0, most)])
+    needed = unproved([Short(cycles, 0, most)])
     return needed is not None and guards.assume(_IN_FEW_ROUNDS, *needed)
 
 

@@ -1,4 +1,4 @@
-"""Splitting the tiles of a product whose grid would leave half the chip idle.
+"""Splitting the tiles of a product whose grid would leave half the chip idle, or whose registers would spill.
 
     program p:  acc[128, 256]      ->      programs 2p and 2p + 1:  acc[128, 128] each
 
@@ -8,20 +8,23 @@ is never split, and each dot keeps its unit, so no bit changes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from headrace import ir
 from headrace.analysis import Guards, Uses, observer_of
 from headrace.analysis.duration import crowded_or_brief
 from headrace.analysis.hazards import Hazard, Hazards, is_access
+from headrace.analysis.pressure import Pressure, would_spill
 from headrace.analysis.shares import Shares
 from headrace.ir import Block, Builder, Dot, Effect, Kernel, Op, Remarks, Value
 from headrace.ir.plan import Disjoint
+from headrace.optimize.accesses.vectors import foresee_vectors
+from headrace.optimize.accesses.wraps import wraps_need_round_sizes
 from headrace.optimize.dots.units import WARP_ROWS, unit_for
 from headrace.optimize.grid.clusters import one_share
 from headrace.optimize.grid.order import PLACEMENT
-from headrace.targets import WARPGROUP, Target
+from headrace.targets import WARPGROUP, WIDEST_ACCESS, Target
 
 _PARTS = 2
 
@@ -44,21 +47,50 @@ def split_tiles(kernel: Kernel, target: Target, warps: int, guards: Guards, rema
         return False
     if not all(_is_half(half, dot, warps, target) for half, dot in zip(halves, dots, strict=True)):
         return False
-    if guards.assume(crowded_or_brief(kernel, 1 / _PARTS, target)) or not guards.assume(*apart):
+    why = _reason_to_split(kernel, uses, warps, target, guards)
+    if not why or not guards.assume(*apart):
         return False
     ir.rewrite(part.body, _in_doubled_grid)
     kernel.body.ops, kernel.launch.parts = part.body.ops, _PARTS
-    reason = f"the grid would leave half the chip idle, so {_PARTS} CTAs compute {list(halves[0].result.shape)} each"
+    reason = f"{why}, so {_PARTS} CTAs compute {list(halves[0].result.shape)} each"
     remarks.done(dots[0].location, "split tiles", reason)
     return True
+
+
+def _reason_to_split(kernel: Kernel, uses: Uses, warps: int, target: Target, guards: Guards) -> str | None:
+    wants_round_sizes, vectors = foresee_vectors(kernel, guards)
+    if _narrow_loads_would_spill(kernel, vectors, uses, warps * target.lanes, target):
+        return "its narrow loads need more registers than a whole tile leaves"
+    if wants_round_sizes or wraps_need_round_sizes(kernel):  # that preference is worth more than this one
+        return None
+    # Thin halves may share a multiprocessor at no cost, so their variant can serve every grid that wants a deep ring.
+    waves = 1 if all(_is_thin(dot, warps, target) for dot in kernel.find(Dot)) else 1 / _PARTS
+    return "the grid is small" if guards.grid_is_small(crowded_or_brief(kernel, waves, target)) else None
+
+
+def _narrow_loads_would_spill(
+    kernel: Kernel, vectors: Mapping[ir.Access, ir.Vector | None], uses: Uses, threads: int, target: Target
+) -> bool:
+    """Each piece of an operand that is under 16 bytes takes a register for its data, and another for its address."""
+    pieces = 0
+    for load in kernel.find(ir.Load):
+        is_operand = any(isinstance(user, Dot) for user in uses.users_through_views(load.result))
+        width = vector.width if (vector := vectors[load]) else 1
+        if is_operand and uses.loop_depth(load) and width * load.result.dtype.itemsize < WIDEST_ACCESS:
+            pieces += prod(load.result.shape) // (width * threads)
+    return bool(pieces) and would_spill(Pressure(kernel.body).peak().registers(threads) + 2 * pieces, threads, target)
 
 
 def _is_large(dot: Dot, warps: int, target: Target) -> bool:
     """Whether half of it is still worth a CTA. With few columns it is the loads that are shared out."""
     if len(dot.result.shape) > 2 or dot.scales or unit_for(dot, target, warps) == "fma":
         return False
-    is_thin = dot.result.shape[1] <= target.tuning.streamed_rows and dot.result.shape[0] >= _PARTS * WARP_ROWS * warps
-    return is_thin or prod(dot.result.shape) >= target.tuning.smallest_split_product
+    return _is_thin(dot, warps, target) or prod(dot.result.shape) >= target.tuning.smallest_split_product
+
+
+def _is_thin(dot: Dot, warps: int, target: Target) -> bool:
+    rows, columns = dot.result.shape
+    return columns <= target.tuning.streamed_rows and rows >= _PARTS * WARP_ROWS * warps
 
 
 def _is_half(half: Dot, dot: Dot, warps: int, target: Target) -> bool:

@@ -65,12 +65,13 @@ CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_EVENT_DISABLE_TIMING = 2
 CU_STREAM_LEGACY = 1
 CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2
+CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
 CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 CU_TENSOR_MAP_INTERLEAVE_NONE = 0
 CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
 
 CONFIG_FORMAT = "7IPPI0P"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
-ATTRIBUTE_FORMAT = "i4xi60x"  # CUlaunchAttribute, for those whose value is an int
+ATTRIBUTE_FORMAT = "i4x3i52x"  # CUlaunchAttribute, for those whose value is up to three ints
 TENSOR_MAP_BYTES = 128
 
 
@@ -87,7 +88,9 @@ class Frame(threading.local):
 
 @cache
 def launch_attributes(cooperative: bool, dependent: bool) -> tuple[ctypes.Array[ctypes.c_char], int]:
-    """An array of CUlaunchAttribute that lives for ever, and its length."""
-    names = [CU_LAUNCH_ATTRIBUTE_COOPERATIVE] * cooperative
-    names += [CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION] * dependent
-    return ctypes.create_string_buffer(b"".join(struct.pack(ATTRIBUTE_FORMAT, name, 1) for name in names)), len(names)
+    """An array of CUlaunchAttribute that lives for ever, and its length. With one more, CTAs come in pairs."""
+    flags = [CU_LAUNCH_ATTRIBUTE_COOPERATIVE] * cooperative
+    flags += [CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION] * dependent
+    attributes = [*((flag, 1, 0, 0) for flag in flags), (CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 2, 1, 1)]
+    packed = b"".join(struct.pack(ATTRIBUTE_FORMAT, *attribute) for attribute in attributes)
+    return ctypes.create_string_buffer(packed), len(flags)

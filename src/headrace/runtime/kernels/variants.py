@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from headrace.ir import HeadraceError
 from headrace.ir.launch import Launch
-from headrace.ir.plan import Crowded, Guard, Round, fewest_waves
+from headrace.ir.plan import Guard, Preference
 
 
 class Refused(HeadraceError):
@@ -37,16 +37,10 @@ class Trial:
 
 
 def refused_after(refused: frozenset[Guard], failed: frozenset[Guard]) -> frozenset[Guard]:
-    """What the next variant refuses. Without round sizes the code is so different that other refusals start afresh."""
-    return frozenset(guard for guard in failed if isinstance(guard, Round)) or refused | failed
+    """What the next variant refuses. Without its preferences the code is so different that refusals start afresh."""
+    return frozenset(guard for guard in failed if isinstance(guard, Preference)) or refused | failed
 
 
 def identity(refused: frozenset[Guard]) -> tuple[str, ...]:
-    """The same for refusals that give the same code. The guards on round sizes fall together, as do those on waves."""
-
-    def name(guard: Guard) -> str:
-        if isinstance(guard, Crowded):
-            return f"{fewest_waves(refused)} waves"
-        return "round sizes" if isinstance(guard, Round) else repr(guard)
-
-    return tuple(sorted(set(map(name, refused))))
+    """The same for refusals that give the same code. Preferences fall together."""
+    return tuple(sorted({type(guard).__name__ if isinstance(guard, Preference) else repr(guard) for guard in refused}))

@@ -87,20 +87,29 @@ class Simulator(_HostEngine):
         plan = self.plan
         formats, expressions, scope = packing(plan, values)
 
-        def run(blocks: Grid, params: Sequence[Any], memory: Sequence[Region], grid: Grid, args: Sequence[Any]) -> None:
+        def run(
+            blocks: Grid, params: Sequence[Any], memory: Sequence[Region], grid: Grid, args: Sequence[Any], **shape: int
+        ) -> None:
             packed = [struct.pack(format, param) for format, param in zip(formats, params, strict=True)]
             allocations = [self._allocation(*region) for region in memory]
 
             def simulate(trial: Any) -> None:
                 self._launch(
-                    blocks, packed, allocations, threads=plan.threads, shared_bytes=plan.shared_bytes, trial=trial
+                    blocks,
+                    packed,
+                    allocations,
+                    threads=plan.threads,
+                    shared_bytes=plan.shared_bytes,
+                    trial=trial,
+                    **shape,
                 )
 
             other = self._interpreter if checking.may_take_back() else None
             checking.simulate(plan.entry, blocks, simulate, partial(other.run, grid, args, memory) if other else None)
 
         as_given = f"given, [{', '.join(values[: len(plan.params)])}]"
-        return self._submission(blocks, expressions, arrays, scope | {"run": run}, as_given)
+        pairing = ", cluster=1 + paired" if plan.paired_if else ""
+        return self._submission(blocks, expressions, arrays, scope | {"run": run}, as_given + pairing)
 
 
 class DryRun(_HostEngine):

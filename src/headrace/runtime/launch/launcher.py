@@ -59,7 +59,7 @@ class Provisional(partial[Any]):
 
 @dataclass(frozen=True)
 class Submission:
-    """The end of a launcher. Its lines see `name`, `grid` and `stream`."""
+    """The end of a launcher. Its lines see `name`, `grid`, `stream` and, if the plan has a `paired_if`, `paired`."""
 
     lines: Sequence[str]
     scope: Mapping[str, Any]
@@ -97,6 +97,9 @@ def generate(
         values.append(f"map{i}")
     body += _guard_lines(plan, engine.multiprocessors, slots, variant, scope)
     body.append(f"if stream is None: stream = current_stream({engine.place})")
+    if plan.paired_if:
+        pairing = scope["pairing"] = Verdicts([plan.paired_if], engine.multiprocessors)
+        body.append(f"paired = pairing[{_key(pairing)}][0]")
     blocks = _blocks(engine, body)
     if plan.scratch_bytes:
         size = f"int({' * '.join(blocks)}) * {plan.scratch_bytes:d}"
@@ -160,18 +163,17 @@ def _small_grid_lines(
     engine: Engine, slots: Sequence[str], variant: Callable[[frozenset[Guard]], Launcher], scope: dict[str, Any]
 ) -> list[str]:
     """A short cut past the other guards for grids that are too small for this code, whose launches must be quickest."""
-    guards = sorted((guard for guard in engine.plan.guards if isinstance(guard, Crowded)), key=lambda one: one.waves)
-    scope["for_fewer"], lines = _Variants(guards, variant), []
-    for i, guard in enumerate(guards):
-        plain = at_least_waves(guard.waves).expression
-        fewest, _ = bounds(on_gpu_with(engine.multiprocessors, plain[-1]), (), ())
-        fails = f"x * y * z < {fewest + guard.low:d}"
-        if guard.expression != plain:  # a small grid may be excused
-            excused = scope[f"excused{i}"] = Verdicts([guard], engine.multiprocessors)
-            fails += f" and not excused{i}[{_key(excused)}][0]"
-        held = tuple(other is not guard for other in guards)
-        lines.append(f"if {fails}: return for_fewer[{held}](grid, stream, {', '.join(slots)})")
-    return lines
+    guard = next((guard for guard in engine.plan.guards if isinstance(guard, Crowded)), None)
+    if guard is None:
+        return []
+    plain = at_least_waves(guard.waves).expression
+    fewest, _ = bounds(on_gpu_with(engine.multiprocessors, plain[-1]), (), ())
+    fails = f"x * y * z < {fewest + guard.low:d}"
+    if guard.expression != plain:  # a small grid may be excused
+        excused = scope["excused"] = Verdicts([guard], engine.multiprocessors)
+        fails += f" and not excused[{_key(excused)}][0]"
+    scope["for_fewer"] = _Variants([guard], variant)
+    return [f"if {fails}: return for_fewer[False,](grid, stream, {', '.join(slots)})"]
 
 
 def _blocks(engine: Engine, body: list[str]) -> list[str]:
@@ -180,6 +182,8 @@ def _blocks(engine: Engine, body: list[str]) -> list[str]:
     if plan.resident:
         most = max(plan.resident * engine.busy_multiprocessors // plan.cluster, 1)
         body.append(f"if (programs := x * y * z) > {most:d}: programs = {most:d}")
+        if plan.paired_if and most % 2:
+            body.append(f"if paired and programs % 2: programs = {max(most - 1, 2):d}")
         blocks = ["programs", "1", "1"]
         if plan.longest_round:
             body.append(f"rounds = rounds_for(int(-(x * y * z // -{most:d})), {plan.longest_round:d})")

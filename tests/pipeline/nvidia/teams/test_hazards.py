@@ -154,12 +154,14 @@ def dense_then_sparse(a, b, c, present, n, lda, SPARSE: tl.constexpr):
     tl.store(c + row * 128 + tile(64, 128), acc)
 
 
-@pytest.mark.parametrize(("sparse", "cluster"), [(False, 2), (True, 1)])
-def test_blocks_do_not_pair_up_over_a_ring_in_which_one_may_skip_a_tile(sparse, cluster):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_blocks_do_not_pair_up_over_a_ring_in_which_one_may_skip_a_tile(sparse):
     arrays = whole(256, 200), whole(192, 128), blank(4, 64, 128), whole(12, dtype="int32", low=0, high=1)
 
     with retuned("sm_90", multicast_waves=0):
-        assert check(dense_then_sparse, *arrays, 3, 200, grid=(4,), SPARSE=sparse, **UNASKED).plan.cluster == cluster
+        code = check(dense_then_sparse, *arrays, 3, 200, grid=(4,), SPARSE=sparse, **UNASKED)
+
+    assert (code.plan.paired_if is None) == sparse
 
 
 @triton.jit

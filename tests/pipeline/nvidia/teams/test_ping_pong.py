@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 from compiling import blank, check, compiled, mnemonics, tile, whole
+from pairing import pairings
 from tuning import PING_PONG_AT_ANY_SIZE, retuned
 
 import headrace as triton
 import headrace.language as tl
 from headrace import ir
-from headrace.ir.plan import at_least_waves
+from headrace.ir.plan import Crowded
 from headrace.targets import Options
-from headrace.targets.nvidia import SM90
 
 UNASKED = {"infer_boxes": True, "specialize": True, "persistent": True}
 
@@ -59,10 +59,10 @@ def test_consumers_share_one_ring_for_any_number_of_programs_and_trips(programs,
 
 @pytest.mark.usefixtures("any_size")
 def test_consumers_of_paired_blocks_take_turns_too():
-    with retuned("sm_90", multicast_waves=0):
+    with retuned("sm_90", multicast_waves=0), pairings() as launches:
         code = check(matmul, *arguments(12, 3, 64, 128, 328), grid=(12,), M=64, N=128, multicast=True, **UNASKED)
 
-    assert code.plan.cluster == 2
+    assert set(launches) == {True}
     assert len(consumers(code)) == 2
 
 
@@ -110,12 +110,24 @@ def test_a_consumer_only_counts_through_the_others_programs():
         assert mnemonics(choice.then, ir.Dot) == ["dot"]
 
 
-def test_a_grid_too_small_to_alternate_gets_two_blocks_to_a_multiprocessor():
-    guard = at_least_waves(SM90.tuning.ping_pong_waves)
-    assert guard in large().plan.guards
-    code = large(refused=frozenset([guard]))
+@triton.jit
+def thin_trips(a, b, out, n):
+    acc, first = tl.zeros((128, 128), tl.float32), tl.program_id(0) * n
+    for i in range(n):
+        acc = tl.dot(tl.load(a + (first + i) * 4096 + tile(128, 32)), tl.load(b + i * 4096 + tile(32, 128)), acc)
+    tl.store(out + tl.program_id(0) * 16384 + tile(128, 128), acc)
 
-    assert (len(consumers(code)), code.plan.resident) == (1, 2)
+
+def test_a_grid_of_any_size_alternates():
+    assert not any(isinstance(guard, Crowded) for guard in large().plan.guards)
+
+
+@pytest.mark.parametrize(("may_choose", "consuming", "depth"), [(True, 2, 10), (False, 1, 4)])
+def test_a_shallow_ring_is_deepened_for_two_consumers_unless_its_depth_is_binding(may_choose, consuming, depth):
+    arrays = whole(8), whole(8), blank(8)
+    code = compiled(thin_trips, *arrays, 64, num_stages=4, choose_counts=may_choose, **UNASKED)
+
+    assert (len(consumers(code)), code.rings) == (consuming, [depth] * 2)
 
 
 @pytest.mark.parametrize("keywords", [{"alternate": False}, {"num_warps": 8}, {"SQUASH": True}, {"persistent": False}])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from compiling import blank, check, compiled, lift, mnemonics, tile, whole
+from pairing import pairings
 from tuning import retuned
 
 import headrace as triton
@@ -211,29 +212,31 @@ def test_short_programs_of_different_lengths_run_in_rounds_and_the_longest_start
     ("lda", "programs", "paired"), [(336, 4, True), (336, 14, True), (336, 3, False), (320, 4, False)]
 )
 def test_blocks_pair_up_when_rows_straddle_lines_and_no_program_is_left_over(lda, programs, paired):
-    with retuned("sm_90", multicast_waves=0):
+    with retuned("sm_90", multicast_waves=0), pairings() as launches:
         code = run(n=4, programs=programs, N=128, lda=lda)
 
-    assert code.plan.cluster == 1 + paired
-    assert bool(code.instructions(r"cp.async.bulk\S*multicast")) == paired
+    assert set(launches) == {paired}
+    assert code.instructions(r"cp.async.bulk\S*multicast") and not code.refused
 
 
 def test_the_option_turns_multicast_off():
     with retuned("sm_90", multicast_waves=0):
-        assert run(programs=4, N=128, lda=336, multicast=False).plan.cluster == 1
+        assert run(programs=4, N=128, lda=336, multicast=False).plan.paired_if is None
 
 
-@pytest.mark.parametrize(("programs", "waves"), [(3, 0), (4, 1)])
-def test_an_odd_grid_or_a_small_one_needs_no_variant_for_rows_that_straddle(programs, waves):
-    with retuned("sm_90", multicast_waves=waves):
-        assert not run(n=4, programs=programs, N=128, lda=336).refused
+def test_a_grid_of_one_wave_is_not_paired():
+    with pairings() as launches:
+        run(n=4, programs=4, N=128, lda=336)
+
+    assert set(launches) == {False}
 
 
 @pytest.mark.parametrize(("programs", "may_choose", "depth"), [(2, True, 4), (1024, True, 3), (1024, False, 4)])
 def test_a_lone_warpgroup_gives_up_a_stage_for_a_second_cta_if_the_grid_can_fill_it(programs, may_choose, depth):
     arrays = whole(8), whole(8), blank(8), whole(8, dtype="int32")
     keywords = {"M": 128, "N": 128, "num_stages": 4, "alternate": False, "choose_counts": may_choose, **UNASKED}
-    code = run(2, programs, **keywords) if programs < 100 else compiled(matmul, *arrays, 2, 320, **keywords)
+    with retuned("sm_90", smallest_split_product=1 << 20):
+        code = run(2, programs, **keywords) if programs < 100 else compiled(matmul, *arrays, 2, 320, **keywords)
 
     assert code.rings == [depth] * 2
     assert code.plan.resident == 5 - depth

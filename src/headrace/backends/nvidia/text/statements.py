@@ -24,6 +24,7 @@ _FORMS = {
     "thread_id": "mov.u32 {0}, %tid.x;",
     "cta_id": "mov.u32 {0}, %ctaid.{axis};",
     "num_ctas": "mov.u32 {0}, %nctaid.{axis};",
+    "cluster_size": "mov.u32 {0}, %cluster_nctarank;",
     "program_id": "mov.u32 {0}, %ctaid.{axis};",
     "num_programs": "mov.u32 {0}, %nctaid.{axis};",
     "param": "ld.param.b{instr.results[0].bits} {0}, [param_{instr.detail}];",

@@ -6,6 +6,8 @@
 The two run neighbouring programs in step. Whether they want the same box is a question about their origins, which each
 producer answers for itself at run time. If so, each fetches half for both; if not, each fetches its own. Either way a
 slot is free only when the readers in both CTAs have released it.
+
+It pays for few launches, so the launcher decides whether CTAs come in pairs, and the producer is written both ways.
 """
 
 from __future__ import annotations
@@ -32,14 +34,28 @@ def multicast_loads(kernel: Kernel, target: Target, guards: Guards, remarks: Rem
     recipes = {copy: recipe for copy in copies if _can_be_halved(copy, target) and (recipe := _recipe(copy, uses))}
     if not recipes or kernel.find(ir.Mma):  # a commit frees a slot in its own CTA only
         return
-    if not _pairing_pays(kernel, target, guards) or not guards.assume(Within(_ODD, 0, 0)):
+    if not guards.checked or guards.knows_small_grid or not (worthwhile := _when_pairing_pays(kernel, target)):
         return
+    (producer,) = (team for team in kernel.find(ir.Team) if team.body.find(TmaLoad))
+    unpaired = _with_fresh_tags(producer.body, kernel)
     for copy, recipe in recipes.items():
         _share(edits.before(copy), copy, *recipe)
-        remarks.done(copy.location, "multicast", "when neighbouring programs load the same tile, they read it once")
+        remarks.done(copy.location, "multicast", "if rows straddle cache lines, neighbours read a tile once for both")
     _release_in_both_ctas(kernel, {ir.allocation_of(copy.view) for copy in recipes})
     edits.apply()
-    kernel.launch.multicast = True
+    b = Builder(like=producer.body.ops[0])
+    b.add(ir.If(b(ir.IsPaired()), ir.Block(ops=producer.body.ops), unpaired))
+    producer.body.ops = b.ops
+    kernel.launch.paired_if = worthwhile
+
+
+def _with_fresh_tags(block: ir.Block, kernel: Kernel) -> ir.Block:
+    """A copy whose loops can stand beside the originals in one team."""
+    copy, taken = block.clone({}), [loop.partitions.tag for loop in kernel.find(For) if loop.partitions]
+    for loop in copy.find(For):
+        if loop.partitions:
+            loop.partitions = replace(loop.partitions, tag=loop.partitions.tag + max(taken) + 1)
+    return copy
 
 
 def _share(b: Builder, copy: TmaLoad, program: Value, ops: list[Op]) -> None:
@@ -63,13 +79,13 @@ def _release_in_both_ctas(kernel: Kernel, rings: set[Value]) -> None:
         release.paired = True
     for mbarriers in dict.fromkeys(release.mbarriers.op for release in releases):
         assert isinstance(mbarriers, ir.AllocMbarriers)
-        mbarriers.arrivals *= 2
+        mbarriers.paired = True
     for team in kernel.find(ir.Team):
         team.paired = True
 
 
-def _pairing_pays(kernel: Kernel, target: Target, guards: Guards) -> bool:
-    """Whether a launch has shown that its grid is even and large, and that some box's rows straddle lines of L2.
+def _when_pairing_pays(kernel: Kernel, target: Target) -> Within | None:
+    """If a launch's grid is even and large, and some box's rows straddle lines of L2. None if they never do.
 
     Each row then costs the cache two requests, and it becomes the limit. Otherwise pairing costs more than it saves.
     """
@@ -84,12 +100,10 @@ def _pairing_pays(kernel: Kernel, target: Target, guards: Guards) -> bool:
     for excess in excesses:
         total = "add", "i64", total, excess
     if unproved([Within(total, 0, 0)]) == []:
-        return False
-    # One guard, so that a launch which lacks any of the three runs the same variant.
+        return None
     evenness: Expression = "sub", "i64", ("constant", 1), _ODD
     surplus = at_least_waves(target.tuning.multicast_waves).expression
-    least = "min", "i64", total, ("min", "i64", evenness, surplus)
-    return not guards.assume(Within(least, -(1 << 62), 0))
+    return Within(("min", "i64", total, ("min", "i64", evenness, surplus)), 1, 1 << 62)
 
 
 def _is_in_every_program(release: ir.Release, uses: Uses) -> bool:

@@ -14,28 +14,28 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from headrace import ir
-from headrace.analysis import Guards, Uses
+from headrace.analysis import Uses
 from headrace.analysis.footprint import Footprint
 from headrace.analysis.work import tile_bytes
 from headrace.ir import Block, Builder, For, Kernel, Limits, Op, Remarks, Team, Value
-from headrace.ir.plan import at_least_waves
 from headrace.pipeline.body import is_scheduled
 from headrace.pipeline.costs import cost_of
 from headrace.pipeline.nvidia.mbarrier_ring import Arrival, MbarrierRing, allocate_mbarriers
 from headrace.pipeline.nvidia.teams.partitions import PRODUCER
 from headrace.pipeline.nvidia.teams.split import placeholders
 from headrace.pipeline.ring import Position
-from headrace.targets import WARPGROUP, Target
+from headrace.targets import WARPGROUP, Options, Target
 
 _CONSUMERS = 2
 
 
 def choose_ping_pong(
-    kernel: Kernel, warps: int, stages_of: Callable[[For], int], target: Target, guards: Guards, remarks: Remarks
+    kernel: Kernel, warps: int, stages_of: Callable[[For], int], target: Target, options: Options, remarks: Remarks
 ) -> None:
     """Choose it for a persistent kernel whose one warpgroup does little but dots.
 
-    Two consumers stand in for two CTAs, so the loop gets as much of both CTAs' depth as fits.
+    Two consumers stand in for two CTAs, so the loop gets both CTAs' depth, or more, as far as it fits. The size of the
+    grid plays no part: with one program, a CTA is a lone warpgroup with a deep ring, which is what a small grid wants.
     """
     uses, tuning, footprint = Uses(kernel.body), target.tuning, Footprint.of(kernel, target)
     if kernel.launch.limits != Limits() or warps != WARPGROUP or len(footprint.trips) != 1:
@@ -49,10 +49,10 @@ def choose_ping_pong(
         return
     staging_bytes = 2 * tuning.slice_bytes  # of each consumer
     shared = replace(footprint, stored=_CONSUMERS * staging_bytes, overrides=True)
-    depths = range(_CONSUMERS * stages_of(loop), 0, -1)
+    is_free = options.choose_counts and loop.num_stages is None
+    depths = range(max(_CONSUMERS * stages_of(loop), tuning.deepest_ring * is_free), 0, -1)
     depth = next((depth for depth in depths if target.ctas_that_fit(shared.total(depth))), 0)
-    is_deep_enough = depth and shared.rings(depth) >= tuning.shared_ring_bytes
-    if not is_deep_enough or not guards.assume(at_least_waves(tuning.ping_pong_waves)):
+    if not depth or shared.rings(depth) < tuning.shared_ring_bytes:
         return
     loop.num_stages = depth
     kernel.launch.ping_pong = True

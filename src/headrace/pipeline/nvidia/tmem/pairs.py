@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from headrace import ir
 from headrace.analysis import Guards, LaunchExpressions, Uses
 from headrace.ir import Builder, Edits, For, Kernel, LoadBox, Mma, Op, Remarks, Value
-from headrace.ir.plan import PROGRAMS, Expression, Within, at_least_waves, multiple_of
+from headrace.ir.plan import PROGRAMS, Expression, Pairable, at_least_waves, multiple_of
 from headrace.pipeline.nvidia.buffers.operands import DotOperand, dot_operands
 from headrace.pipeline.nvidia.tmem.operands import load_in_place
 from headrace.targets import Target
@@ -36,7 +36,8 @@ def pair_ctas(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) 
         remarks.missed(mma.location, "pairs of CTAs", reason)
         return
     shared = _guards_to_share(loads[1], kernel, programs, uses)
-    if shared is None or not guards.assume(at_least_waves(target.tuning.pair_waves), multiple_of(PROGRAMS, 2), *shared):
+    fills_chip = Pairable(at_least_waves(target.tuning.pair_waves).expression, 0, 1 << 62)
+    if shared is None or not guards.assume(fills_chip, multiple_of(PROGRAMS, 2, Pairable), *shared):
         reason = "it takes an even number of programs, enough to fill the GPU, of which neighbours load the same B"
         remarks.missed(mma.location, "pairs of CTAs", reason)
         return
@@ -73,7 +74,7 @@ def _varies(roots: Iterable[Op | Value], programs: For, uses: Uses) -> bool:
     return programs.index in needs or has_effects or any(isinstance(value, Value) and value.is_tile for value in needs)
 
 
-def _guards_to_share(load: LoadBox, kernel: Kernel, programs: For, uses: Uses) -> list[Within] | None:
+def _guards_to_share(load: LoadBox, kernel: Kernel, programs: For, uses: Uses) -> list[Pairable] | None:
     """That programs 2i and 2i + 1 load the same boxes. None if no launch could check that."""
     even: Expression = ("mul", "i32", ("number",), ("constant", 2))
     numbers = even, ("add", "i32", even, ("constant", 1))
@@ -84,7 +85,7 @@ def _guards_to_share(load: LoadBox, kernel: Kernel, programs: For, uses: Uses) -
         if first is None or second is None:
             return None
         count = "div", "i64", PROGRAMS, ("constant", 2)
-        found.append(Within(("each", "i64", count, ("sub", "i64", first, second)), 0, 0))
+        found.append(Pairable(("each", "i64", count, ("sub", "i64", first, second)), 0, 0))
     return found
 
 

@@ -144,13 +144,23 @@ def _invalidate(instruction: Instruction) -> Run:
 
 
 def _follows_an_arrival(instruction: Instruction) -> bool:
-    """Whether only the making of an address stands between this and one, which has the same guard."""
-    decoder, addressing = instruction.decoder, ("mapa", "mov", "xor", "add")
+    """Whether only the making of an address or a guard stands between this and one that all its threads have made."""
+    decoder, addressing = instruction.decoder, ("mapa", "mov", "xor", "add", "and.pred")
     for step, usage in zip(reversed(decoder.steps), reversed(decoder.usages), strict=True):
         if not usage.mnemonic.startswith(addressing):
-            guard = step.site.text.split()[0], instruction.statement.text.split()[0]
-            return usage.mnemonic.startswith("mbarrier.arrive.shared") and guard[0] == guard[1]
+            guard = step.site.text.split()[0]
+            return usage.mnemonic.startswith("mbarrier.arrive.shared") and guard in _guards_implied(instruction)
     return False
+
+
+def _guards_implied(instruction: Instruction) -> list[str]:
+    """Its own and, if all that ever writes that is one `and`, the two that went into it."""
+    own = instruction.statement.text.split()[0]
+    statements = (step.site.text.replace(",", " ").rstrip("; ").split() for step in instruction.decoder.steps)
+    match [words for words in statements if own[1:] in words[1:2]]:
+        case [["and.pred", _, left, right]]:
+            return [own, f"@{left}", f"@{right}"]
+    return [own]
 
 
 @handles("mbarrier.arrive", "mbarrier.arrive_drop")
