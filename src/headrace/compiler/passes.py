@@ -48,10 +48,10 @@ PASSES = (
     Pass("select", simplify),
     Pass("select", optimize.mark_natural_divisions),
     # Say which warps do what. A kernel that stays whole has its loops flattened instead.
-    Pass("partition", optimize.deepen_streams, when=c.may_redepth, switch="choose_counts"),
     Pass("partition", optimize.weigh_producer, UNITS, when=c.may_redepth, switch="choose_counts"),
     Pass("partition", nvidia.choose_producer, VECTORS | UNITS, when=c.may_specialize),
     Pass("partition", nvidia.decline_producer, when=c.cannot_specialize),
+    Pass("partition", optimize.deepen_streams, when=c.may_redepth, switch="choose_counts"),
     Pass("partition", optimize.make_room_for_two, UNITS, when=c.may_redepth, switch="choose_counts"),
     Pass("partition", optimize.flatten_loops, when=c.whole, then=simplify),
     Pass("partition", nvidia.overlap_dots, UNITS, SCHEDULED, when=c.has_wgmma, switch="overlap_dots"),

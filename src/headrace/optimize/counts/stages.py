@@ -40,7 +40,10 @@ def deepen_pipelines(kernel: Kernel, warps: int, target: Target, remarks: Remark
 
 def deepen_streams(kernel: Kernel, target: Target, guards: Guards, remarks: Remarks) -> None:
     """A product of few rows is as quick as its bytes arrive. With a large grid, many resident CTAs keep enough of those
-    in flight. With a small one, each CTA has a multiprocessor to itself, and must do so alone."""
+    in flight. With a small one, each CTA has a multiprocessor to itself, and must do so alone.
+
+    This is for a kernel without a producer.
+    """
     launch, footprint, tuning = kernel.launch, Footprint.of(kernel, target), target.tuning
     if not footprint.trips or not all(trip and is_stream(loop, target) for loop, trip in footprint.trips.items()):
         return

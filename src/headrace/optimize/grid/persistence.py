@@ -9,7 +9,7 @@ from headrace.analysis import Guards, LaunchExpressions, Uses, observer_of
 from headrace.ir import Block, Builder, Kernel, Remarks, Trait, Value
 from headrace.ir.plan import Within
 from headrace.optimize.grid.order import COUNTABLE, PLACEMENT
-from headrace.optimize.grid.rounds import assume_short_programs, program_in_wave, waves_of_round
+from headrace.optimize.grid.rounds import guards_for_rounds, program_in_wave, waves_of_round
 from headrace.targets import Target
 
 
@@ -23,7 +23,8 @@ def make_persistent(kernel: Kernel, target: Target, guards: Guards, remarks: Rem
     steals = bool(unequal) and target.launch_control and not any(map(_releases_grid, kernel.body.walk()))
     reason, longest_round = _obstacle(kernel), 0
     if unequal and not steals and not reason:
-        is_short = target.wgmma and assume_short_programs(kernel, target, guards)
+        needed = guards_for_rounds(kernel, target)
+        is_short = needed is not None and guards.assume(*needed)
         reason, longest_round = (None, target.tuning.longest_round) if is_short else (unequal, 0)
     if reason := reason or (None if guards.assume(COUNTABLE) else "the grid's size cannot be checked"):
         remarks.missed(kernel.location, "persistence", reason)
@@ -59,6 +60,10 @@ def make_persistent(kernel: Kernel, target: Target, guards: Guards, remarks: Rem
         how = f"programs differ in length, so the first CTAs run up to {longest_round} each, and the last only one"
         remarks.done(kernel.location, "rounds", how)
     kernel.launch.persistent, kernel.launch.stealing, kernel.launch.longest_round = True, steals, longest_round
+
+
+def may_want_rounds(kernel: Kernel, target: Target) -> bool:
+    return bool(_inequality(kernel)) and guards_for_rounds(kernel, target) is not None
 
 
 def _releases_grid(op: ir.Op) -> bool:

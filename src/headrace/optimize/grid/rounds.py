@@ -10,33 +10,33 @@ even out what the long ones left uneven, and no counter has to be shared, or res
 from __future__ import annotations
 
 from headrace import ir
-from headrace.analysis import Guards, Uses
+from headrace.analysis import Uses
 from headrace.analysis.duration import loop_cycles
 from headrace.analysis.footprint import dot_loops
 from headrace.analysis.launch import unproved
 from headrace.ir import Builder, Kernel, Value
 from headrace.ir.intervals import bounds
-from headrace.ir.plan import PROGRAMS, Short
+from headrace.ir.plan import PROGRAMS, Short, Within
 from headrace.targets import Target
 
 _IN_FEW_ROUNDS = Short(PROGRAMS, 0, 1 << 18)  # so that they fit the grid's second axis
 _TURN = 5  # odd, as the numbers of CTAs and the sides of grids seldom are
 
 
-def assume_short_programs(kernel: Kernel, target: Target, guards: Guards) -> bool:
-    """Whether even the longest is short, which is then a guard. Only speed rests on how well that is judged."""
+def guards_for_rounds(kernel: Kernel, target: Target) -> list[Within] | None:
+    """That even the longest program is short, if a launch could show it. Only speed rests on that estimate."""
     uses, loops = Uses(kernel.body), dot_loops(kernel)
     if any(uses.loop_depth(dot) and uses.innermost_loop(dot) not in loops for dot in kernel.find(ir.Dot)):
-        return False
-    if not loops or any(map(uses.loop_depth, loops)):
-        return False
+        return None
+    if not target.wgmma or not loops or any(map(uses.loop_depth, loops)):
+        return None
     cycles, most = loop_cycles(kernel, target), target.tuning.short_program_cycles
     if cycles is None:
-        return False
+        return None
     if bounds(cycles, [1] * len(kernel.params), (1, 1, 1))[1] > most:  # nothing but memory bounds a loop
-        return False
+        return None
     needed = unproved([Short(cycles, 0, most)])
-    return needed is not None and guards.assume(_IN_FEW_ROUNDS, *needed)
+    return None if needed is None else [_IN_FEW_ROUNDS, *needed]
 
 
 def _last_wave(b: Builder, total: Value) -> Value:

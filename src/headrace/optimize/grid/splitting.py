@@ -24,6 +24,7 @@ from headrace.optimize.accesses.wraps import wraps_need_round_sizes
 from headrace.optimize.dots.units import WARP_ROWS, unit_for
 from headrace.optimize.grid.clusters import one_share
 from headrace.optimize.grid.order import PLACEMENT
+from headrace.optimize.grid.persistence import may_want_rounds
 from headrace.targets import WARPGROUP, WIDEST_ACCESS, Target
 
 _PARTS = 2
@@ -61,8 +62,8 @@ def _reason_to_split(kernel: Kernel, uses: Uses, warps: int, target: Target, gua
     wants_round_sizes, vectors = foresee_vectors(kernel, guards)
     if _narrow_loads_would_spill(kernel, vectors, uses, warps * target.lanes, target):
         return "its narrow loads need more registers than a whole tile leaves"
-    if wants_round_sizes or wraps_need_round_sizes(kernel):  # that preference is worth more than this one
-        return None
+    if wants_round_sizes or wraps_need_round_sizes(kernel) or may_want_rounds(kernel, target):
+        return None  # those preferences are worth more than this one
     # Thin halves may share a multiprocessor at no cost, so their variant can serve every grid that wants a deep ring.
     waves = 1 if all(_is_thin(dot, warps, target) for dot in kernel.find(Dot)) else 1 / _PARTS
     return "the grid is small" if guards.grid_is_small(crowded_or_brief(kernel, waves, target)) else None

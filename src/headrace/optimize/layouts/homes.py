@@ -85,8 +85,15 @@ class Homes:
         return tensor_layout(ir.tmem_buffer_of(access.view), self._warps, self._reduces)
 
     def of_buffer(self, tile: Value, view: Value) -> Layout:
-        """The layout in which `tile` is read from `view`, or written to it, in the widest accesses."""
-        return self._blocked(tile.shape, ir.buffer_of(view).swizzle.order[0], 16 // tile.dtype.itemsize)
+        """The layout in which `tile` is read from `view`, or written to it, in the widest accesses.
+
+        For what narrow loads bring, that is the widest which suits them too. A conversion would go through shared
+        memory itself, and a thread's neighbouring loads share the registers of one address.
+        """
+        axis, widest = ir.buffer_of(view).swizzle.order[0], WIDEST_ACCESS // tile.dtype.itemsize
+        layouts = [self._blocked(tile.shape, axis, widest >> halvings) for halvings in range(log2(widest) + 1)]
+        loads = [op for op in self._uses.origins(tile, lambda op: False) if isinstance(op, ir.Load)]
+        return next((layout for layout in layouts if all(self.suits(load, layout) for load in loads)), layouts[0])
 
     def in_every_warp(self, vector: Value) -> Layout:
         return deal(vector.shape, axis_bits(vector.shape, 0)[: log2(self._lanes)], self._lanes, self._warps)
