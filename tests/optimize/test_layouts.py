@@ -92,3 +92,18 @@ def test_an_access_that_is_narrow_for_want_of_alignment_is_remarked_on():
     code = check(normalised, whole(8, 256), whole(256, dtype="float32"), blank(8, 256, dtype="float16"), 239)
 
     assert [source_line(remark)[:8] for remark in code.missed("16-byte access")] == ["rows = t", "tl.store"]
+
+
+@triton.jit
+def product_of_odd_rows(a, b, out, n, stride, DEPTH: tl.constexpr):
+    acc, at = tl.zeros((64, 64), tl.float32), tl.arange(0, 64)[:, None] * stride + tl.arange(0, DEPTH)
+    for i in range(n):
+        acc = tl.dot(tl.load(a + at + i * DEPTH), tl.load(b + at + i * DEPTH).T, acc)
+    tl.store(out + tile(64, 64), acc)
+
+
+@pytest.mark.parametrize("depth", [32, 64, 128])
+def test_narrow_loads_reach_a_dots_buffer_without_a_conversion(depth):
+    code = check(product_of_odd_rows, whole(64, 385), whole(64, 385, seed=1), blank(64, 64), 3, 385, DEPTH=depth)
+
+    assert code.loop.body.find(ir.WriteShared) and not code.loop.body.find(ir.Convert)

@@ -97,6 +97,7 @@ PASSES = (
     # Pass tiles through shared memory: those being stored, those being loaded, and the operands of dots.
     Pass("rings", nvidia.make_stores_asynchronous, TEAMS, when=c.has_tma),
     Pass("rings", nvidia.make_loads_asynchronous, TEAMS | SCHEDULED, when=c.can_copy, then=remove_dead_code),
+    Pass("rings", nvidia.skip_edge_rows, TEAMS, when=c.has_wgmma),
     Pass("rings", optimize.park_operands, UNITS, when=c.without_teams),
     Pass("rings", nvidia.stage_dot_operands, UNITS | TMEM, BUFFERED, when=c.has_tma),
     Pass("rings", nvidia.wait_for_mmas, BUFFERED, when=c.uses_tmem),

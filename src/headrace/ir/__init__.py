@@ -99,6 +99,7 @@ from headrace.ir.shared import (
     allocation_of,
     buffer_of,
     host_tensor_maps,
+    row_axis,
 )
 from headrace.ir.stealing import ReadCancelled, TryCancel, program_number
 from headrace.ir.tiles import (

@@ -127,6 +127,7 @@ class TensorMap:
     pad_nan: bool = False
     inferred: bool = False  # from pointers: a misalignment is then no error, as a guard of its own fails too
     conditional: bool = False  # whether a launch may never use it: a misalignment then only fails `Addressable`
+    edge_axis: int | None = None  # along this one, the box's side is to be that of the tensor's last, partial tile
 
 
 LOG_RECORDS, LOG_WORDS = 1 << 18, 8

@@ -395,12 +395,19 @@ class TmaLoad(Op):
     receivers: Value | None = None  # a u16 with a bit for each CTA of the cluster that gets the boxes, and counts them
     to_leader: bool = False  # whether the mbarrier is that of the first CTA of a pair
     later: tuple[Value, ...] = ()  # as in `load_box`
+    height: Value | None = None  # the tensor's extent along the rows, if `shape` is of rows and columns alone
+    skipped: Value | None = None  # the bytes of `view` that the map's box leaves as they are; they are counted at once
 
     def infer(self) -> Iterable[Type]:
         _check_tma(self)
         check_mbarrier(self, self.mbarriers, self.slot, self.when)
         check_condition(self, self.common)
         return ()
+
+
+def row_axis(shape: Shape) -> int:
+    """Of a box, whose sides of one only give it its tensor's rank."""
+    return next((axis for axis, side in enumerate(shape) if side > 1), 0)
 
 
 @op("tma_store", Effect.WRITES | Effect.SHARED)

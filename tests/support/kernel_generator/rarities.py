@@ -99,6 +99,23 @@ class Wrapped(_Plain):
         self.emit(f"{store}({at}, {value} + {self.pick('0', *terms)}, {mask})")
 
 
+class FewRows(Grids):
+    """Edge tiles that are mostly empty, in loops that go round their rings several times."""
+
+    def is_ragged(self):
+        return True
+
+    def choose_tile(self):
+        self.warps, self.m, self.n = self.pick((4, 64, 64), (4, 64, 32), (4, 16, 64), (8, 128, 64), (4, 128, 128))
+        self.operands, self.k = self.pick((F16, 32), (F16, 64), (BF16, 64), (F16, 128), (I8, 64))
+
+    def choose_counts(self):
+        self.tiles, self.trips = (self.pick(1, 2, 3), self.pick(1, 2)), self.pick(5, 7, 12, 13)
+
+    def lack(self, axis):
+        return self.pick(0, 16) if axis else self.rng.randrange(self.m)
+
+
 class Unaligned(_Plain):
     """Rows of an odd length, whose narrow loads need so many registers that the tiles are split."""
 
@@ -220,7 +237,7 @@ _SHARES = {
     ("gfx",): {OverlappedSequences: 16},
     ("sm_7", "sm_8", "gpu:"): {Rows: 4, Exact: 2, Tf32Sequences: 2, Chunks: 3},
     ("",): {Rows: 6, Exact: 2, SmallGrid: 4, Triangular: 2, Crowded: 1, Tf32Sequences: 2, Chunks: 4}
-    | {Wrapped: 8, Unaligned: 1},
+    | {Wrapped: 8, FewRows: 4, Unaligned: 1},
 }
 
 

@@ -72,14 +72,14 @@ def _reason_to_split(kernel: Kernel, uses: Uses, warps: int, target: Target, gua
 def _narrow_loads_would_spill(
     kernel: Kernel, vectors: Mapping[ir.Access, ir.Vector | None], uses: Uses, threads: int, target: Target
 ) -> bool:
-    """Each piece of an operand that is under 16 bytes takes a register for its data, and another for its address."""
+    """Each piece of an operand that is under 16 bytes waits in a register of its own."""
     pieces = 0
     for load in kernel.find(ir.Load):
         is_operand = any(isinstance(user, Dot) for user in uses.users_through_views(load.result))
         width = vector.width if (vector := vectors[load]) else 1
         if is_operand and uses.loop_depth(load) and width * load.result.dtype.itemsize < WIDEST_ACCESS:
             pieces += prod(load.result.shape) // (width * threads)
-    return bool(pieces) and would_spill(Pressure(kernel.body).peak().registers(threads) + 2 * pieces, threads, target)
+    return bool(pieces) and would_spill(Pressure(kernel.body).peak().registers(threads) + pieces, threads, target)
 
 
 def _is_large(dot: Dot, warps: int, target: Target) -> bool:

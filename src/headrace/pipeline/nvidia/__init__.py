@@ -1,5 +1,6 @@
 """What only NVIDIA's chips need: policies, rings in shared memory, teams of warps, and TMEM."""
 
+from headrace.pipeline.nvidia.buffers.edge_rows import skip_edge_rows
 from headrace.pipeline.nvidia.buffers.loads import make_loads_asynchronous
 from headrace.pipeline.nvidia.buffers.operands import stage_dot_operands
 from headrace.pipeline.nvidia.buffers.scalars import widen_scalar_loads

@@ -153,7 +153,7 @@ class EncodedMaps(Memo[bytes | None]):
         self._kernel, self._map, self._encode, self._guarded = kernel, tensor_map, encode, guarded
         self._itemsize = ir.dtype_named(tensor_map.dtype).itemsize
         self._dtype = _DATA_TYPES.get(tensor_map.dtype, _UNSIGNED_TYPES[self._itemsize])
-        self._format = tensor_map.box[::-1], _SWIZZLES[tensor_map.swizzle], tensor_map.pad_nan
+        self._format = _SWIZZLES[tensor_map.swizzle], tensor_map.pad_nan
 
     def work_out(self, lows: Sequence[int], highs: Sequence[int]) -> bytes | None:
         plan, rank = self._map, len(self._map.box)
@@ -175,7 +175,8 @@ class EncodedMaps(Memo[bytes | None]):
         elif not fits:
             rule = f"extents {extents} must be from 1 to 2**32, and strides {pitches} from 0 to 2**40 bytes"
         else:
-            return self._encode(self._dtype, base, extents[::-1], pitches[::-1], *self._format)
+            box = [(extents[i] - 1) % side + 1 if i == plan.edge_axis else side for i, side in enumerate(plan.box)]
+            return self._encode(self._dtype, base, extents[::-1], pitches[::-1], box[::-1], *self._format)
         if plan.inferred:  # a guard of its own fails, so this is never launched
             return bytes(TENSOR_MAP_BYTES)
         raise BrokenRule(f"{self._kernel}: the descriptor of {plan.name}: {rule}")

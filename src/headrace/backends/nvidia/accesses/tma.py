@@ -29,7 +29,7 @@ def _boxes(cx: Lowering, op: ir.TmaLoad | ir.TmaStore) -> Iterator[tuple[Operand
     offsets = view.type.swizzle.plain_offsets(view.type.shape, view.type.dtype.itemsize)
     steps = [[offsets[bit] for bit in axis_bits(op.shape, axis)] for axis in range(len(op.shape))]
     bands = op.bands if isinstance(op, ir.TmaStore) else ()
-    rows = next((axis for axis, side in enumerate(op.shape) if side > 1), 0)
+    rows = ir.row_axis(op.shape)
     later, rank = op.later if isinstance(op, ir.TmaLoad) else (), len(op.shape)
     origins, height = [cx.scalar(at) for at in (*op.origin, *later)], shape_of_run(op.shape, later)[rows]
     origins[rows] = b.add(origins[rows], cx.linear(bands, cx.warp))
@@ -92,6 +92,9 @@ def tma_load(cx: Lowering, op: ir.TmaLoad) -> None:
                 b.asm(multicast, args, when=b.all_of(issuer, common, mine))
 
     _by_issuer(cx, issuer, issue)
+    if op.skipped:
+        skips = b.and_(issuer, b.compare("ne", U32, cx.scalar(op.skipped), 0), 1)
+        b.asm("mbarrier.complete_tx.shared::cta.b64 [$0], $1;", [mbarrier, cx.scalar(op.skipped)], when=skips)
 
 
 @RULES.rule(ir.TmaStore)

@@ -50,6 +50,8 @@ def box_copy(load: ir.LoadBox, view: Value, address: Value, boxing: Boxing, mbar
     """The TMA copy that does `load`, by the tensor map at `address`."""
     copy = ir.TmaLoad(view, address, load.origin, mbarriers, slot, load.shape, boxing.box, load.base)
     copy.later = load.later
+    if sum(side > 1 for side in load.shape[:-1]) == 1 and not load.later and not load.rows:
+        copy.height = load.extents[ir.row_axis(load.shape)]
     return copy.changed(when=load.when, rows=load.rows, eviction=load.eviction, check_start=load.check_start)
 
 
