@@ -209,6 +209,12 @@ add(
     "TB/s",
 )
 add("styles/small tiles", pointers, (8192,) * 3, (144, 272, 208), configs(TILE, (128, 128, 64, 4, 3)))
+add("styles/few rows, tall tile", pointers, (16, 14336, 8192, torch.bfloat16, True, False),
+    (5, 80, 528, torch.bfloat16, True, False), configs(TILE, (64, 64, 64, 4, 5), (128, 128, 64, 4, 4)))
+add("styles/wrapped edges", pointers, (4100, 4000, 4096), (130, 272, 208),
+    configs(TILE, (128, 256, 64, 8, 3), (128, 128, 64, 4, 4)))
+add("styles/odd depth", pointers, (4096, 4096, 1025, torch.bfloat16, True), (144, 144, 99, torch.bfloat16, True),
+    configs(TILE, (128, 128, 64, 8, 3), (128, 128, 32, 4, 4)))
 add("styles/odd length", gate, ((1 << 27) + 1,), (5001,), configs(BLOCKS, (1024, 4), (4096, 8)), "TB/s")
 add("styles/odd rows", probabilities, (4096, 50257), (3, 9001),
     configs(BLOCKS, (2048, 4), (4096, 8), (32768, 32)), "TB/s")

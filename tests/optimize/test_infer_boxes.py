@@ -91,9 +91,9 @@ def test_a_view_must_start_at_a_multiple_of_16_bytes(start, boxes):
     assert loads(run(start=start)) == (boxes, 2 - boxes)
 
 
-@pytest.mark.parametrize(("M", "boxes"), [(128, 2), (64, 2), (80, 1)])
-def test_a_remainder_must_not_wrap_within_a_tile(M, boxes):
-    assert loads(run(M=M, STYLE="wrapped")) == (boxes, 2 - boxes)
+@pytest.mark.parametrize("M", [128, 64, 80])
+def test_a_remainder_whose_surplus_is_not_stored_is_a_mask(M):
+    assert loads(run(M=M, STYLE="wrapped")) == (2, 0)
 
 
 @pytest.mark.parametrize(("shift", "boxes"), [(16, 2), (-16, 1)])

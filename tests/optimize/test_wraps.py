@@ -98,10 +98,12 @@ def test_an_index_that_differs_within_bounds_is_kept(how):
     assert not run(HOW=how).done("clipped wrap")
 
 
-def test_whole_tiles_are_copied_even_so():
-    code = run(64, THEN="store twice")
+@pytest.mark.parametrize(("rows", "is_round"), [(64, True), (128, True), (80, False)])
+def test_then_a_remainder_is_copied_only_if_it_wraps_between_tiles(rows, is_round):
+    code = run(rows, THEN="store twice")
 
-    assert len(code.plan.tensor_maps) >= 2 and any(isinstance(guard, Round) for guard in code.plan.guards)
+    assert any(entry.name == "x" for entry in code.plan.tensor_maps) == is_round
+    assert any(isinstance(guard, Round) for guard in code.refused) != is_round
 
 
 def test_a_negative_index_has_another_remainder():

@@ -114,6 +114,19 @@ def test_clusters_attributes_and_shared_memory(gpu, kernel, x, planner):
     assert cooperative.attributes == {"CU_LAUNCH_ATTRIBUTE_COOPERATIVE": 1}
 
 
+@pytest.mark.parametrize("dependent", [False, True])
+def test_each_launch_decides_whether_its_ctas_come_in_pairs(gpu, kernel, x, planner, dependent):
+    planner.fields = {"resident": 1, "paired_if": Within(("grid", 0), 8, 8)}
+    for programs in 8, 6, 8:
+        kernel[(programs,)](x, launch_pdl=dependent)
+
+    sizes = [launch.attributes.get("CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION") for launch in gpu.launches]
+    assert sizes == [2, None, 2] and len(gpu.functions) == 1
+    assert {"CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION" in each.attributes for each in gpu.launches} == {
+        dependent
+    }
+
+
 def test_overlap_is_judged_by_storage_and_compiles_one_variant(gpu, kernel, x, planner):
     planner.fields = {"guards": (Disjoint(0, 1), Disjoint(0, 2))}
     y, z, top, bottom = map(gpu.tensor, (x.clone(), x.clone(), x[:32], x[32:]))
