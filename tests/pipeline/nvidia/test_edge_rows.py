@@ -45,3 +45,18 @@ def test_and_a_loop_that_ends_around_its_first_lap(trips, specialize):
 
 def test_a_loop_that_moves_along_the_rows_loads_whole_boxes():
     assert not run(140, HOW="moving", specialize=True).done("edge rows")
+
+
+@triton.jit
+def counted_in_bytes(x, w, out, M, start, stop):
+    rows, acc = tl.make_tensor_descriptor(x, [M, 512], [512, 1], [64, 64]), tl.zeros((64, 64), tl.float32)
+    for i in range(start.to(tl.int8), stop.to(tl.int8), tl.full((), 48, tl.int8)):
+        acc = tl.dot(rows.load([0, (i.to(tl.int32) + 128) // 48 * 64]), tl.load(w + tile(64, 64)), acc)
+    tl.store(out + tl.arange(0, 64), tl.sum(acc, 0))
+
+
+@pytest.mark.parametrize("stages", [4, 5, 6])
+def test_a_lap_may_take_a_narrow_index_further_than_its_type_can_count(stages):
+    code = check(counted_in_bytes, whole(5, 512), whole(64, 64), blank(64), 5, -128, 127, num_stages=stages)
+
+    assert bool(code.done("edge rows")) == (stages * 48 < 256)

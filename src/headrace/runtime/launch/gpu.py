@@ -47,20 +47,12 @@ class Gpu(_DeviceEngine):
     def submit(self, blocks: Sequence[str], values: Sequence[str], arrays: Sequence[str]) -> Submission:
         plan, driver, (attributes, count) = self.plan, self._device.driver, self._attributes
         listed = ctypes.addressof(attributes) if count or plan.paired_if else 0
+        used = f"{count} + paired" if plan.paired_if else count
         call = "launch(buffer, function, pointers, None)"
         if len(driver.devices) > 1:
             call = f"{call} if current_index() == {self.place} else {abi.CUDA_ERROR_INVALID_CONTEXT}"
         return self._submission(
-            [
-                *blocks,
-                plan.threads,
-                1,
-                1,
-                plan.shared_bytes,
-                "stream",
-                listed,
-                f"{count} + paired" if plan.paired_if else count,
-            ],
+            [*blocks, plan.threads, 1, 1, plan.shared_bytes, "stream", listed, used],
             values,
             f"if status := {call}: recover(name, grid, status, buffer, pointers)",
             launch=driver.launch,

@@ -93,16 +93,10 @@ class Simulator(_HostEngine):
             packed = [struct.pack(format, param) for format, param in zip(formats, params, strict=True)]
             allocations = [self._allocation(*region) for region in memory]
 
+            shape |= {"threads": plan.threads, "shared_bytes": plan.shared_bytes}
+
             def simulate(trial: Any) -> None:
-                self._launch(
-                    blocks,
-                    packed,
-                    allocations,
-                    threads=plan.threads,
-                    shared_bytes=plan.shared_bytes,
-                    trial=trial,
-                    **shape,
-                )
+                self._launch(blocks, packed, allocations, trial=trial, **shape)
 
             other = self._interpreter if checking.may_take_back() else None
             checking.simulate(plan.entry, blocks, simulate, partial(other.run, grid, args, memory) if other else None)

@@ -72,8 +72,8 @@ def test_a_descriptor_made_of_arguments_is_built_by_the_launcher():
     code = run_matmul()
 
     assert [(entry.name, entry.box, entry.swizzle, entry.edge_axis) for entry in code.plan.tensor_maps] == [
-        ("a", (64, 32), 64, 0),
         ("a", (64, 32), 64, None),
+        ("a", (64, 32), 64, 0),
         ("b", (32, 32), 64, None),
     ]
     assert Addressable() in code.plan.guards

@@ -15,7 +15,7 @@ from math import prod
 
 from headrace import ir
 from headrace.analysis import Uses
-from headrace.ir import I32, U32, Builder, Edits, For, Kernel, Remarks, TmaLoad
+from headrace.ir import I32, Builder, Edits, For, Kernel, Remarks, TmaLoad
 
 
 def skip_edge_rows(kernel: Kernel, remarks: Remarks) -> None:
@@ -45,12 +45,14 @@ def _first_lap(copy: TmaLoad, loop: For, kernel: Kernel, uses: Uses) -> int | No
     ]
     if any(not isinstance(op, TmaLoad) or (op is not copy and uses.ancestor_in(loop.body, op)) for op in writers):
         return None
-    if ring.op in loop.body.find(ir.Alloc) or _varies(row, loop, uses) or not _takes_each_slot_in_turn(copy, loop):
+    if ring.op in loop.body.find(ir.Alloc):  # its memory could be put to other uses between trips
+        return None
+    if _varies(row, loop, uses) or not _takes_each_slot_in_turn(copy, loop):
         return None
     slots, step, trips = ir.buffer_of(ring).slots or 1, ir.constant_of(loop.step), ir.constant_range(loop)
-    if not isinstance(step, int) or not 0 < slots * step < 1 << 31 or (trips is not None and not trips[slots:]):
+    if not isinstance(step, int) or (trips is not None and not trips[slots:]):
         return None
-    return slots * step
+    return slots * step if 0 < slots * step < 1 << loop.index.dtype.bits else None
 
 
 def _varies(value: ir.Value, loop: For, uses: Uses) -> bool:
@@ -70,10 +72,10 @@ def _takes_each_slot_in_turn(copy: TmaLoad, loop: For) -> bool:
 def _shorten(b: Builder, copy: TmaLoad, loop: For, lap: int) -> None:
     assert copy.height and isinstance(copy.map.op, ir.HostTensorMap)
     axis = ir.row_axis(copy.shape)
-    side, index = copy.shape[axis], loop.index.dtype
+    side = copy.shape[axis]
     last_tile = b.binary("and", b.binary("sub", copy.height, 1), -side)
     spare_rows = b.binary("and", b.binary("sub", b.constant(0, I32), copy.height), side - 1)
-    moved = b.cast(b.binary("sub", loop.index, loop.start), U32 if index.bits <= 32 else ir.U64)
+    moved = b.cast(b.binary("sub", loop.index, loop.start), ir.dtype_named(f"u{loop.index.dtype.bits}"))
     is_short = b.both(b.compare("ge", copy.origin[axis], last_tile), b.compare("ge", moved, lap))
     row_bytes = prod(copy.shape) // side * ir.buffer_of(copy.view).dtype.itemsize
     copy.skipped = b.select(is_short, b.binary("mul", spare_rows, row_bytes), 0)
