@@ -70,7 +70,7 @@ class Wrapped(_Plain):
         return True
 
     def lack(self, axis):
-        return self.pick(0, 16) if axis == 2 else self.pick(16, 16, 32, 8, 5 if axis == 0 else 16)
+        return self.pick(0, 16) if axis == 2 else self.pick(16, 16, 24, 8, 5 if axis == 0 else 16)
 
     def wraps(self):
         return not self.one_in(4)
