@@ -66,6 +66,7 @@ from headrace.ir.memory import (
     StoreBox,
     Vector,
     pointee_of,
+    row_axis,
 )
 from headrace.ir.ranges import constant_range, has_next, has_trips, trip_count
 from headrace.ir.rewrite import Edits, rewrite
@@ -99,7 +100,6 @@ from headrace.ir.shared import (
     allocation_of,
     buffer_of,
     host_tensor_maps,
-    row_axis,
 )
 from headrace.ir.stealing import ReadCancelled, TryCancel, program_number
 from headrace.ir.tiles import (

@@ -178,8 +178,13 @@ class LoadBox(BoxAccess):
         return (tile,)
 
 
+def row_axis(shape: Shape) -> int:
+    """Of a box, whose sides of one only give it its tensor's rank."""
+    return next((axis for axis, side in enumerate(shape) if side > 1), 0)
+
+
 def shape_of_run(shape: Shape, later: tuple[Value, ...]) -> Shape:
-    cut = next((axis for axis, side in enumerate(shape) if side > 1), 0)
+    cut = row_axis(shape)
     return tuple(side // (1 + len(later) // len(shape)) if axis == cut else side for axis, side in enumerate(shape))
 
 

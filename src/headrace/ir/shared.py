@@ -405,11 +405,6 @@ class TmaLoad(Op):
         return ()
 
 
-def row_axis(shape: Shape) -> int:
-    """Of a box, whose sides of one only give it its tensor's rank."""
-    return next((axis for axis, side in enumerate(shape) if side > 1), 0)
-
-
 @op("tma_store", Effect.WRITES | Effect.SHARED)
 class TmaStore(Op):
     """`cp.async.bulk.tensor`: start the copies that store `view`, as one group."""

@@ -41,7 +41,7 @@ def store_by_warps(kernel: Kernel) -> None:
         ring.op.by_warps = True
         for copy in group:
             assert isinstance(copy.map.op, ir.HostTensorMap)
-            rows = next(axis for axis, side in enumerate(copy.shape) if side > 1)
+            rows = ir.row_axis(copy.shape)
             copy.bands = bands
             copy.box = tuple(min(*bands, side) if axis == rows else side for axis, side in enumerate(copy.box))
             copy.map = edits.before(copy)(ir.HostTensorMap(replace(copy.map.op.map, box=copy.box)))

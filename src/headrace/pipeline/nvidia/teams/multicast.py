@@ -68,7 +68,7 @@ def _share(b: Builder, copy: TmaLoad, program: Value, ops: list[Op]) -> None:
         copy.common = b.both(copy.common, b.compare("eq", own, theirs.get(own, own)))
     if copy.box == copy.shape:
         assert isinstance(copy.map.op, ir.HostTensorMap)
-        axis = next(axis for axis, side in enumerate(copy.box) if side > 1)
+        axis = ir.row_axis(copy.box)
         copy.box = tuple(side // 2 if i == axis else side for i, side in enumerate(copy.box))
         copy.map = b(ir.HostTensorMap(replace(copy.map.op.map, box=copy.box)))
 
